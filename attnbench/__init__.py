@@ -1,0 +1,32 @@
+"""A benchmark for masked attention, and the kernels to beat."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use, so that `attnbench --help` loads neither NumPy nor Numba.
+_HOMES = {
+    "InputError": "errors",
+    "Kernel": "kernels.protocol",
+    "Mask": "masks.mask",
+    "Prepared": "kernels.protocol",
+    "Problem": "problem.problem",
+    "Quantised": "problem.quantise",
+    "Tensors": "problem.problem",
+    "attention": "api",
+    "load_mask": "masks.load",
+    "prepare": "api",
+    "quantise": "problem.quantise",
+    "run": "bench.run",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Where tensors live and how a call is timed there."""

@@ -1,0 +1,1 @@
+"""Kernels, their protocol and their plans."""

@@ -1,0 +1,1 @@
+"""Plans that both backends share: windows of rows, and pieces of long rows."""

@@ -1,0 +1,1 @@
+"""Masks: the type, its files and its patterns."""

@@ -1,0 +1,234 @@
+"""The Mask type: for each query, the runs of consecutive keys that it attends to."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Callable, Hashable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from attnbench.errors import InputError
+from attnbench.memory import require_memory
+
+if TYPE_CHECKING:
+    import scipy.sparse
+
+T = TypeVar("T")
+MAX_SIDE = 2**31 - 2  # keys are int32, and a run's stop is one past its last key
+
+# rule(convert) gives a function of query and key indices. `convert` turns each NumPy table that the function looks
+# things up in into the caller's kind of array, so one formula serves NumPy and FlexAttention.
+Rule = Callable[[Callable[[NDArray[Any]], Any]], Callable[[Any, Any], Any]]
+
+
+class Mask:
+    """An m x n attention mask; rows are queries. Make one with `attnbench.load_mask`, and never change its arrays.
+
+    Row i attends to keys `starts[r] <= key < stops[r]` for r in `offsets[i]:offsets[i + 1]`. A row's runs are sorted,
+    not empty and never touch, so equal masks have equal arrays, and memory follows structure instead of entry count.
+    """
+
+    def __init__(self, shape: tuple[int, int], offsets: ArrayLike, starts: ArrayLike, stops: ArrayLike) -> None:
+        self.shape = _checked(shape)
+        self.offsets = np.ascontiguousarray(offsets, np.int64)
+        self.starts = np.ascontiguousarray(starts, np.int32)
+        self.stops = np.ascontiguousarray(stops, np.int32)
+        self.label = f"{self.shape[0]}x{self.shape[1]} array"  # the path or pattern, where there is one
+        self.rule: Rule | None = None
+        self.stored_zeros = 0
+        self._derived: dict[Hashable, Any] = {}
+
+    @classmethod
+    def from_csr(cls, shape: tuple[int, int], indptr: NDArray[Any], indices: NDArray[Any]) -> Mask:
+        """From CSR whose columns are in range, sorted and distinct within each row."""
+        edge = np.ones(len(indices) + 1, bool)
+        np.not_equal(indices[1:], indices[:-1] + 1, out=edge[1:-1])
+        edge[indptr] = True
+        edges_before = np.searchsorted(np.flatnonzero(edge), indptr)
+        return cls(shape, edges_before, indices[edge[:-1]], indices[edge[1:]] + 1)
+
+    @classmethod
+    def from_ranges(cls, shape: tuple[int, int], starts: ArrayLike, stops: ArrayLike) -> Mask:
+        """Row i attends to `starts[i] <= key < stops[i]`, clipped to the shape. Scalars stand for every row."""
+        m, n = _checked(shape)
+        require_memory(48 * m, f"a mask of {m:,} rows")
+        first, end = (np.broadcast_to(np.clip(x, 0, n), m) for x in (starts, stops))
+        kept = first < end
+        return cls(shape, np.concatenate(([0], np.cumsum(kept))), first[kept], end[kept])
+
+    @classmethod
+    def from_runs(cls, shape: tuple[int, int], rows: ArrayLike, starts: ArrayLike, stops: ArrayLike) -> Mask:
+        """The union of runs in any order, which may overlap, be empty or reach past the shape's sides."""
+        n = _checked(shape)[1]
+        row, first, end = np.broadcast_arrays(np.asarray(rows, np.int64), np.clip(starts, 0, n), np.clip(stops, 0, n))
+        kept = first < end
+        base = row[kept] * (n + 1)
+        return cls._covered(shape, base + first[kept], base + end[kept], times=1)
+
+    @classmethod
+    def from_dense(cls, keep: NDArray[np.bool_]) -> Mask:
+        m, n = keep.shape
+        edges = np.flatnonzero(np.diff(keep, axis=1, prepend=np.False_, append=np.False_))
+        return cls._from_flat((m, n), edges[::2], edges[1::2])
+
+    @classmethod
+    def _from_flat(cls, shape: tuple[int, int], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> Mask:
+        """From runs on one line that lays the rows end to end, with a gap so that rows never touch."""
+        pitch = shape[1] + 1
+        return cls(shape, np.searchsorted(starts, np.arange(shape[0] + 1) * pitch), starts % pitch, stops % pitch)
+
+    @classmethod
+    def _covered(cls, shape: tuple[int, int], starts: NDArray[Any], stops: NDArray[Any], times: int) -> Mask:
+        """The places that at least `times` of these flat runs cover."""
+        # With both ends sorted, that holds exactly between start i + times - 1 and stop i.
+        starts = np.sort(starts, kind="stable")[times - 1 :]
+        stops = np.sort(stops, kind="stable")[: len(starts)]
+        kept = starts < stops
+        starts, stops = starts[kept], stops[kept]
+        edge = np.ones(len(starts) + 1, bool)
+        edge[1:-1] = starts[1:] > stops[:-1]
+        return cls._from_flat(shape, starts[edge[:-1]], stops[edge[1:]])
+
+    def _combine(self, other: Mask, times: int, join: Callable[[Any, Any], Any]) -> Mask:
+        if self.shape != other.shape:
+            raise InputError(f"masks of shapes {self.shape} and {other.shape} cannot be combined")
+        require_memory(64 * (len(self.starts) + len(other.starts)), "combining these masks")
+        base = np.concatenate([self.run_rows(), other.run_rows()]) * (self.shape[1] + 1)
+        starts, stops = np.concatenate([self.starts, other.starts]), np.concatenate([self.stops, other.stops])
+        combined = Mask._covered(self.shape, base + starts, base + stops, times)
+        if self.rule and other.rule:
+            combined.rule = partial(_joined_rule, self.rule, other.rule, join)
+        return combined
+
+    def __or__(self, other: Mask) -> Mask:
+        return self._combine(other, 1, operator.or_)
+
+    def __and__(self, other: Mask) -> Mask:
+        return self._combine(other, 2, operator.and_)
+
+    def __repr__(self) -> str:
+        return f"<Mask {self.label}: {self.shape[0]} x {self.shape[1]}, {self.nnz} entries>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_derived": {}}
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Keep something derived from this mask alone, such as a plan, for as long as the mask lives."""
+        if key not in self._derived:
+            self._derived[key] = build()
+        return self._derived[key]
+
+    def causal(self) -> Mask:
+        """This mask cut to `key <= query + n - m`."""
+
+        def build() -> Mask:
+            m, n = self.shape
+            triangle = Mask.from_ranges(self.shape, 0, np.arange(m) + n - m + 1)
+            triangle.rule = partial(_causal_rule, n - m)
+            cut = self & triangle
+            cut.label = self.label
+            return cut
+
+        return self.cached("causal", build)
+
+    def run_rows(self) -> NDArray[np.int64]:
+        """The row of each run."""
+        return np.repeat(np.arange(self.shape[0]), np.diff(self.offsets))
+
+    def _row_sums(self, per_run: NDArray[Any]) -> NDArray[np.int64]:
+        before = np.zeros(len(per_run) + 1, np.int64)
+        np.cumsum(per_run, out=before[1:])
+        return np.diff(before[self.offsets])
+
+    @cached_property
+    def degrees(self) -> NDArray[np.int64]:
+        """The number of keys in each row."""
+        return self._row_sums(self.stops - self.starts)
+
+    @cached_property
+    def nnz(self) -> int:
+        return int(self.degrees.sum())
+
+    @cached_property
+    def key_degrees(self) -> NDArray[np.int64]:
+        """The number of rows that attend to each key."""
+        size = self.shape[1] + 1
+        return np.cumsum(np.bincount(self.starts, minlength=size) - np.bincount(self.stops, minlength=size))[:-1]
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the shape and entries: the same whichever file or pattern they came from."""
+        state = hashlib.sha256(repr(self.shape).encode())
+        for array in (self.offsets, self.starts, self.stops):
+            state.update(array.data)
+        return state.hexdigest()[:16]
+
+    def degrees_without(self, padded: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """The number of keys in each row when the keys marked in `padded` are ignored."""
+        kept_before = np.concatenate(([0], np.cumsum(~padded)))
+        return self._row_sums(kept_before[self.stops] - kept_before[self.starts])
+
+    def take_rows(self, rows: NDArray[Any]) -> Mask:
+        """The mask made of these rows, in this order."""
+        counts = self.offsets[rows + 1] - self.offsets[rows]
+        runs = concatenated_ranges(self.offsets[rows], counts)
+        offsets = np.concatenate(([0], np.cumsum(counts)))
+        return Mask((len(rows), self.shape[1]), offsets, self.starts[runs], self.stops[runs])
+
+    def csr(self) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        """Row offsets and sorted keys, kept with the mask: do not change them."""
+
+        def build() -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+            require_memory(8 * self.nnz, f"listing the {self.nnz:,} entries of {self.label}")
+            indptr = np.concatenate(([0], np.cumsum(self.degrees)))
+            return indptr, concatenated_ranges(self.starts, self.stops - self.starts)
+
+        return self.cached("csr", build)
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        """A new boolean CSR array."""
+        import scipy.sparse
+
+        indptr, indices = self.csr()
+        index_type = np.int32 if self.nnz < 2**31 else np.int64
+        arrays = np.ones(self.nnz, bool), indices.astype(index_type), indptr.astype(index_type)
+        return scipy.sparse.csr_array(arrays, shape=self.shape)
+
+    def to_dense(self) -> NDArray[np.bool_]:
+        """A new boolean array. For part of a large mask, use `take_rows` first."""
+        m, n = self.shape
+        require_memory(2 * m * n, f"{self.label} as a dense array")
+        edges, rows = np.zeros((m, n + 1), bool), self.run_rows()
+        edges[rows, self.starts] = edges[rows, self.stops] = True
+        return np.logical_xor.accumulate(edges[:, :n], axis=1)
+
+
+def concatenated_ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:
+    """`concatenate([arange(s, s + l) for s, l in zip(starts, lengths)])`, in the type of `starts`."""
+    starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+    steps = np.ones(lengths.sum(dtype=np.int64), starts.dtype)
+    steps[:1] = starts[:1]
+    steps[np.cumsum(lengths[:-1], dtype=np.int64)] = starts[1:] - (starts[:-1] + lengths[:-1] - 1)
+    return np.cumsum(steps, dtype=steps.dtype, out=steps)
+
+
+def _checked(shape: tuple[int, int]) -> tuple[int, int]:
+    m, n = map(int, shape)
+    if not (1 <= m <= MAX_SIDE and 1 <= n <= MAX_SIDE):
+        raise InputError(f"a mask has 1 to {MAX_SIDE:,} rows and columns, not {m:,} x {n:,}")
+    return m, n
+
+
+def _causal_rule(shift: int, convert: Callable[[NDArray[Any]], Any]) -> Callable[[Any, Any], Any]:
+    return lambda query, key: key <= query + shift
+
+
+def _joined_rule(
+    first: Rule, second: Rule, join: Callable[[Any, Any], Any], convert: Callable[[NDArray[Any]], Any]
+) -> Callable[[Any, Any], Any]:
+    one, other = first(convert), second(convert)
+    return lambda query, key: join(one(query, key), other(query, key))

@@ -1,0 +1,32 @@
+"""Refusing work that cannot fit, before anything is allocated."""
+
+from pathlib import Path
+
+import psutil
+
+from attnbench.errors import TooLargeError
+
+_ALWAYS_FITS = 1 << 24  # asking the system costs more than a small attention call does
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} PB"
+
+
+def available_memory() -> int:
+    """Bytes that this process can still take. In a container psutil sees the host's memory, not the limit."""
+    available = psutil.virtual_memory().available
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+        return min(available, int(limit) - psutil.Process().memory_info().rss)
+    return available
+
+
+def require_memory(size: float, what: str) -> None:
+    """Raise TooLargeError unless `size` more bytes fit. `what` starts the message: "reading a.mtx"."""
+    if size > _ALWAYS_FITS and size > (available := available_memory()):
+        raise TooLargeError(f"{what} needs {format_bytes(size)} of memory, and {format_bytes(available)} is available")

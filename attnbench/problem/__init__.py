@@ -1,0 +1,1 @@
+"""What a kernel is asked to compute: shapes, types, layouts and tensors."""
