@@ -36,6 +36,12 @@ class Kernel(ABC):
         """Why the kernel is left out unless named: it would take minutes, or too much memory."""
         return None
 
+    def source_digest(self) -> str:
+        """A hash that changes whenever the kernel's source, its binary or a library under it does."""
+        from attnbench.kernels.digest import class_digest
+
+        return class_digest(type(self))
+
     @abstractmethod
     def prepare(self, problem: Problem, tensors: Tensors, **tuning: Any) -> Prepared:
         """Plan and compile, inside `attnbench.stages.stage("plan")` and `stage("compile")`.
