@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class TooLargeError(InputError):
     """Work that does not fit in memory. The message gives the size that it needs."""
+
+
+class EmptyMaskError(InputError):
+    """A mask that is well formed but has no entries."""

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 MAX_SIDE = 2**31 - 2  # keys are int32, and a run's stop is one past its last key
+_PITCH = 1 << 32
+_BLOCK_WORK = 1 << 16
 
 # rule(convert) gives a function of query and key indices. `convert` turns each NumPy table that the function looks
 # things up in into the caller's kind of array, so one formula serves NumPy and FlexAttention.
@@ -33,7 +35,7 @@ class Mask:
     """
 
     def __init__(self, shape: tuple[int, int], offsets: ArrayLike, starts: ArrayLike, stops: ArrayLike) -> None:
-        self.shape = _checked(shape)
+        self.shape = checked_shape(shape)
         self.offsets = np.ascontiguousarray(offsets, np.int64)
         self.starts = np.ascontiguousarray(starts, np.int32)
         self.stops = np.ascontiguousarray(stops, np.int32)
@@ -44,17 +46,36 @@ class Mask:
 
     @classmethod
     def from_csr(cls, shape: tuple[int, int], indptr: NDArray[Any], indices: NDArray[Any]) -> Mask:
-        """From CSR whose columns are in range, sorted and distinct within each row."""
-        edge = np.ones(len(indices) + 1, bool)
-        np.not_equal(indices[1:], indices[:-1] + 1, out=edge[1:-1])
+        """From CSR whose columns are in range. Within a row they may repeat or be out of order, at some cost."""
+        require_memory(24 * (shape[0] + len(indices)), f"a mask of {len(indices):,} entries")
+        keys = indices.astype(np.int32, copy=False)
+        edge = np.ones(len(keys) + 1, bool)
+        np.not_equal(keys[1:], keys[:-1] + 1, out=edge[1:-1])
         edge[indptr] = True
-        edges_before = np.searchsorted(np.flatnonzero(edge), indptr)
-        return cls(shape, edges_before, indices[edge[:-1]], indices[edge[1:]] + 1)
+        edges = np.flatnonzero(edge)
+        mask = cls(shape, np.searchsorted(edges, indptr), keys[edges[:-1]], keys[edges[1:] - 1] + 1)
+        goes_back = np.zeros(len(edges), bool)
+        np.less_equal(mask.starts[1:], mask.stops[:-1], out=goes_back[1:-1])
+        goes_back[mask.offsets] = False
+        return mask | mask if goes_back.any() else mask
+
+    @classmethod
+    def from_entries(cls, shape: tuple[int, int], rows: NDArray[Any], keys: NDArray[Any]) -> Mask:
+        """From (row, key) pairs that are in range, in any order and with any repeats."""
+        require_memory(24 * checked_shape(shape)[0] + 20 * len(keys), f"a {shape[0]:,} x {shape[1]:,} mask")
+        flat = _flat(rows, keys)
+        flat.sort()
+        edge = np.ones(len(flat) + 1, bool)
+        np.greater(np.diff(flat), 1, out=edge[1:-1])
+        stops = flat.astype(np.int32)[edge[1:]]
+        stops += 1
+        flat = flat[edge[:-1]]
+        return cls._from_flat(shape, flat, stops)
 
     @classmethod
     def from_ranges(cls, shape: tuple[int, int], starts: ArrayLike, stops: ArrayLike) -> Mask:
         """Row i attends to `starts[i] <= key < stops[i]`, clipped to the shape. Scalars stand for every row."""
-        m, n = _checked(shape)
+        m, n = checked_shape(shape)
         require_memory(48 * m, f"a mask of {m:,} rows")
         first, end = (np.broadcast_to(np.clip(x, 0, n), m) for x in (starts, stops))
         kept = first < end
@@ -63,23 +84,50 @@ class Mask:
     @classmethod
     def from_runs(cls, shape: tuple[int, int], rows: ArrayLike, starts: ArrayLike, stops: ArrayLike) -> Mask:
         """The union of runs in any order, which may overlap, be empty or reach past the shape's sides."""
-        n = _checked(shape)[1]
+        n = checked_shape(shape)[1]
         row, first, end = np.broadcast_arrays(np.asarray(rows, np.int64), np.clip(starts, 0, n), np.clip(stops, 0, n))
         kept = first < end
-        base = row[kept] * (n + 1)
-        return cls._covered(shape, base + first[kept], base + end[kept], times=1)
+        row = row[kept]
+        return cls._covered(shape, _flat(row, first[kept]), _flat(row, end[kept]), times=1)
 
     @classmethod
     def from_dense(cls, keep: NDArray[np.bool_]) -> Mask:
-        m, n = keep.shape
-        edges = np.flatnonzero(np.diff(keep, axis=1, prepend=np.False_, append=np.False_))
-        return cls._from_flat((m, n), edges[::2], edges[1::2])
+        """From a boolean array, which may be a memory map: only a few rows are in memory at a time."""
+        m, n = checked_shape(keep.shape)
+
+        def build(first: int, end: int) -> Mask:
+            framed = np.zeros((end - first) * (n + 1) + 1, bool)
+            framed[1:].reshape(-1, n + 1)[:, :n] = keep[first:end]
+            edges = np.flatnonzero(framed[1:] != framed[:-1])
+            edges += edges // (n + 1) * (_PITCH - n - 1)
+            return cls._from_flat((end - first, n), edges[::2], edges[1::2])
+
+        return cls.from_row_blocks((m, n), m * n // 8, build)
 
     @classmethod
-    def _from_flat(cls, shape: tuple[int, int], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> Mask:
-        """From runs on one line that lays the rows end to end, with a gap so that rows never touch."""
-        pitch = shape[1] + 1
-        return cls(shape, np.searchsorted(starts, np.arange(shape[0] + 1) * pitch), starts % pitch, stops % pitch)
+    def from_row_blocks(cls, shape: tuple[int, int], work: int, build: Callable[[int, int], Mask]) -> Mask:
+        """Stack `build(first_row, end_row)` over blocks so small that their temporaries stay in the cache.
+
+        `work` is about how many 8-byte numbers one temporary would hold if all rows were built at once.
+        """
+        m, n = checked_shape(shape)
+        step = max(1, m * _BLOCK_WORK // max(work, 1))
+        if step >= m:
+            return build(0, m)
+        offsets, starts, stops, runs = np.zeros(m + 1, np.int64), [], [], 0
+        for first in range(0, m, step):
+            block = build(first, min(first + step, m))
+            offsets[first + 1 : first + 1 + step] = block.offsets[1:] + runs
+            starts.append(block.starts)
+            stops.append(block.stops)
+            runs += len(block.starts)
+            require_memory(8 * runs, f"a mask with over {runs:,} runs of keys")
+        return cls((m, n), offsets, np.concatenate(starts), np.concatenate(stops))
+
+    @classmethod
+    def _from_flat(cls, shape: tuple[int, int], starts: NDArray[np.int64], stops: NDArray[Any]) -> Mask:
+        offsets = np.searchsorted(starts, np.arange(shape[0] + 1) * _PITCH)
+        return cls(shape, offsets, starts.astype(np.int32), stops.astype(np.int32, copy=False))
 
     @classmethod
     def _covered(cls, shape: tuple[int, int], starts: NDArray[Any], stops: NDArray[Any], times: int) -> Mask:
@@ -96,13 +144,26 @@ class Mask:
     def _combine(self, other: Mask, times: int, join: Callable[[Any, Any], Any]) -> Mask:
         if self.shape != other.shape:
             raise InputError(f"masks of shapes {self.shape} and {other.shape} cannot be combined")
-        require_memory(64 * (len(self.starts) + len(other.starts)), "combining these masks")
-        base = np.concatenate([self.run_rows(), other.run_rows()]) * (self.shape[1] + 1)
-        starts, stops = np.concatenate([self.starts, other.starts]), np.concatenate([self.stops, other.stops])
-        combined = Mask._covered(self.shape, base + starts, base + stops, times)
+        runs = len(self.starts) + len(other.starts)
+        require_memory(16 * runs, "combining these masks")
+
+        def build(first: int, end: int) -> Mask:
+            parts = self.slice_rows(first, end), other.slice_rows(first, end)
+            rows = np.concatenate([part.run_rows() for part in parts])
+            starts = _flat(rows, np.concatenate([part.starts for part in parts]))
+            stops = _flat(rows, np.concatenate([part.stops for part in parts]))
+            return Mask._covered(parts[0].shape, starts, stops, times)
+
+        combined = Mask.from_row_blocks(self.shape, runs, build)
         if self.rule and other.rule:
             combined.rule = partial(_joined_rule, self.rule, other.rule, join)
         return combined
+
+    def __invert__(self) -> Mask:
+        rows = np.repeat(np.arange(self.shape[0]), np.diff(self.offsets) + 1)
+        starts = np.insert(self.stops, self.offsets[:-1], 0)
+        stops = np.insert(self.starts, self.offsets[1:], self.shape[1])
+        return Mask.from_runs(self.shape, rows, starts, stops)
 
     def __or__(self, other: Mask) -> Mask:
         return self._combine(other, 1, operator.or_)
@@ -157,6 +218,7 @@ class Mask:
     def key_degrees(self) -> NDArray[np.int64]:
         """The number of rows that attend to each key."""
         size = self.shape[1] + 1
+        require_memory(24 * size, f"counting the uses of {size - 1:,} keys")
         return np.cumsum(np.bincount(self.starts, minlength=size) - np.bincount(self.stops, minlength=size))[:-1]
 
     @cached_property
@@ -171,6 +233,12 @@ class Mask:
         """The number of keys in each row when the keys marked in `padded` are ignored."""
         kept_before = np.concatenate(([0], np.cumsum(~padded)))
         return self._row_sums(kept_before[self.stops] - kept_before[self.starts])
+
+    def slice_rows(self, first: int, end: int) -> Mask:
+        """Rows `first <= row < end`, sharing this mask's memory."""
+        offsets = self.offsets[first : end + 1]
+        runs = slice(offsets[0], offsets[-1])
+        return Mask((len(offsets) - 1, self.shape[1]), offsets - offsets[0], self.starts[runs], self.stops[runs])
 
     def take_rows(self, rows: NDArray[Any]) -> Mask:
         """The mask made of these rows, in this order."""
@@ -216,7 +284,14 @@ def concatenated_ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[
     return np.cumsum(steps, dtype=steps.dtype, out=steps)
 
 
-def _checked(shape: tuple[int, int]) -> tuple[int, int]:
+def _flat(rows: NDArray[Any], keys: NDArray[Any]) -> NDArray[np.int64]:
+    """Places on one line that lays the rows end to end, far apart. The low 32 bits of a place are its key."""
+    places = np.multiply(rows, _PITCH, dtype=np.int64)
+    places += keys
+    return places
+
+
+def checked_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     m, n = map(int, shape)
     if not (1 <= m <= MAX_SIDE and 1 <= n <= MAX_SIDE):
         raise InputError(f"a mask has 1 to {MAX_SIDE:,} rows and columns, not {m:,} x {n:,}")

@@ -1,0 +1,117 @@
+"""From the text of a pattern to its mask."""
+
+import inspect
+import operator
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+from attnbench.errors import InputError
+from attnbench.masks.mask import Mask, checked_shape
+from attnbench.masks.patterns.catalogue import KINDS, PATTERNS
+from attnbench.masks.patterns.frame import Frame
+from attnbench.memory import require_memory
+
+_UNION = re.compile(r"(?<![\d.][eE])\+|\+(?!\d)")  # not the sign in 1e+0
+_NEXT_KEY = re.compile(r",(?!\s*[-\d.])")  # not a comma within a list of numbers
+
+
+class _Term(NamedTuple):
+    name: str
+    sizes: list[tuple[str, int]]  # what it says about n and m
+    build: Callable[[Frame], Mask]
+
+
+def looks_like_pattern(text: str) -> bool:
+    """Whether text that names no existing file was meant as a pattern, perhaps a misspelt one."""
+    start = re.match(r"\s*([A-Za-z_-]+)\s*(:|[+&]|$|[ ,(]\s*\w+\s*=)", text)
+    return bool(start and (start[2] or get_close_matches(start[1].lower(), PATTERNS, cutoff=0.8)))
+
+
+def build_pattern(text: str, shape: tuple[int, int] | None = None) -> Mask:
+    """`shape` serves where the text gives no size."""
+    union = [[_term(part.strip()) for part in product.split("&")] for product in _UNION.split(text)]
+    frame = _frame([term for product in union for term in product], shape)
+
+    def build(term: _Term) -> Mask:
+        with _named(term.name):
+            return term.build(frame)
+
+    return reduce(operator.or_, (reduce(operator.and_, map(build, product)) for product in union))
+
+
+@contextmanager
+def _named(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{name}: {error}") from error.__cause__
+
+
+def _term(text: str) -> _Term:
+    if not text:
+        raise InputError("a pattern is missing beside a + or an &")
+    name, _, rest = text.partition(":")
+    name = name.strip().lower()
+    if name not in PATTERNS:
+        if "=" in name:
+            raise InputError(f"a colon goes between a pattern's name and its keys, as in causal:n=1024, not {text!r}")
+        raise InputError(f"there is no pattern named {name!r}{_hint(name, PATTERNS, 'the patterns are')}")
+    pattern = PATTERNS[name]
+    parameters = dict(list(inspect.signature(pattern.build).parameters.items())[1:])
+    with _named(name):
+        written = {key.lower(): value for key, value in _split_keys(rest).items()}
+        known = ["n", "m", *parameters]
+        for key in written:
+            if key not in known:
+                raise InputError(f"there is no key {key!r}{_hint(key, known, 'the keys are')}")
+        for key, parameter in parameters.items():
+            if parameter.default is parameter.empty and key not in written:
+                raise InputError(f"{key}= is missing")
+        keys = {key: _value(key, value) for key, value in written.items()}
+    sizes = [(key, keys.pop(key)) for key in "nm" if key in keys]
+    if implied := pattern.implied_n(**keys):
+        sizes.append(("n", implied))
+    return _Term(name, sizes, partial(pattern.build, **keys))
+
+
+def _split_keys(text: str) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    for item in filter(str.strip, _NEXT_KEY.split(text)):
+        key, equals, value = map(str.strip, item.partition("="))
+        if not equals:
+            raise InputError(f"{key!r} should be key=value, as in n=1024")
+        if key.lower() in map(str.lower, keys):
+            raise InputError(f"{key}= is given twice")
+        keys[key] = value
+    return keys
+
+
+def _value(key: str, text: str) -> Any:
+    try:
+        return KINDS[key].read(text)
+    except ValueError:
+        raise InputError(f"{key} must be {KINDS[key].description}, not {text!r}") from None
+
+
+def _frame(terms: list[_Term], shape: tuple[int, int] | None) -> Frame:
+    sizes: dict[str, int] = {}
+    for term in terms:
+        for key, size in term.sizes:
+            if sizes.setdefault(key, size) != size:
+                raise InputError(f"{term.name}: the size is both {key}={sizes[key]} and {key}={size}; give it once")
+    if "n" in sizes:
+        shape = sizes.get("m", sizes["n"]), sizes["n"]
+    elif sizes or shape is None:
+        raise InputError(f"the size is missing: give n=, as in {terms[0].name}:n=1024")
+    frame = Frame(*checked_shape(shape))
+    require_memory(96 * frame.m + 16 * frame.n, f"a {frame.m:,} x {frame.n:,} mask")
+    return frame
+
+
+def _hint(word: str, known: Collection[str], listing: str) -> str:
+    guess = "".join(f"did you mean {match}? " for match in get_close_matches(word, known, 1))
+    return f"; {guess}{listing.capitalize() if guess else listing} {', '.join(known)}"
