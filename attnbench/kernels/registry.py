@@ -1,10 +1,17 @@
 """Finding kernels by name. A kernel's module is imported only when it is asked for."""
 
+from collections.abc import Callable
 from difflib import get_close_matches
+from functools import cache
 from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
 
 from attnbench.errors import InputError
 from attnbench.kernels.protocol import Backend, Kernel
+
+# A name, a file (`mine.py:attention`, `libmine.so`, `mine.cu`), or from Python the kernel or function itself.
+KernelSpec = str | Kernel | Callable[..., Any]
 
 # name -> "module:object", the module below attnbench.kernels
 _BUILT_IN: dict[Backend, dict[str, str]] = {
@@ -21,16 +28,39 @@ _BUILT_IN: dict[Backend, dict[str, str]] = {
 
 def kernel_names(backend: Backend) -> list[str]:
     """Every kernel that has a name on this backend, whether or not it can run here."""
-    return list(_BUILT_IN[backend])
+    return [*_BUILT_IN[backend], *(name for name in _packaged() if find_kernel(name, backend))]
 
 
-def find_kernel(spec: str, backend: Backend) -> Kernel | None:
+def find_kernel(spec: KernelSpec, backend: Backend) -> Kernel | None:
     """The kernel that `--kernel spec` means on this backend, or None if it belongs to the other one."""
-    if spec in _BUILT_IN[backend]:
-        module, name = _BUILT_IN[backend][spec].split(":")
-        return getattr(import_module(f"attnbench.kernels.{module}"), name)
-    known = {name for names in _BUILT_IN.values() for name in names}
-    if spec in known:
+    if not isinstance(spec, str) or not _is_built_in(spec):
+        kernel = _users_kernel(spec)
+        return kernel if kernel.backend == backend else None
+    if spec not in _BUILT_IN[backend]:
         return None
+    module, name = _BUILT_IN[backend][spec].split(":")
+    return getattr(import_module(f"attnbench.kernels.{module}"), name)
+
+
+def _is_built_in(name: str) -> bool:
+    return any(name in names for names in _BUILT_IN.values())
+
+
+@cache
+def _packaged() -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group="attnbench.kernels") if not _is_built_in(entry.name)}
+
+
+def _users_kernel(spec: KernelSpec) -> Kernel:
+    from attnbench.kernels.external.load import as_kernel, kernel_in_file, kernel_of_package
+
+    if not isinstance(spec, str):
+        return as_kernel(spec, getattr(spec, "__name__", type(spec).__name__))
+    if kernel := kernel_in_file(spec):
+        return kernel
+    if spec in _packaged():
+        return kernel_of_package(_packaged()[spec])
+    known = {*_BUILT_IN["cpu"], *_BUILT_IN["gpu"], *_packaged()}
     hint = "".join(f"; did you mean {name}?" for name in get_close_matches(spec, known, 1))
-    raise InputError(f"there is no kernel named {spec!r}{hint or '; `attnbench kernels` lists them'}")
+    hint = hint or "; `attnbench kernels` lists them, and your own is mine.py:function, libmine.so or mine.cu"
+    raise InputError(f"there is no kernel named {spec!r}{hint}")

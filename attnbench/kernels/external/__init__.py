@@ -1,0 +1,1 @@
+"""Users' own kernels: Python functions, C libraries, CUDA files and installed packages."""
