@@ -1,8 +1,12 @@
-"""Refusing work that cannot fit, before anything is allocated."""
+"""Host memory: refusing work that cannot fit before anything is allocated, and allocating."""
 
+import math
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import psutil
+from numpy.typing import DTypeLike, NDArray
 
 from attnbench.errors import TooLargeError
 
@@ -30,3 +34,9 @@ def require_memory(size: float, what: str) -> None:
     """Raise TooLargeError unless `size` more bytes fit. `what` starts the message: "reading a.mtx"."""
     if size > _ALWAYS_FITS and size > (available := available_memory()):
         raise TooLargeError(f"{what} needs {format_bytes(size)} of memory, and {format_bytes(available)} is available")
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, alignment: int = 64) -> NDArray[Any]:
+    """NumPy aligns to 16 bytes only, and then every vector load of a row straddles two cache lines."""
+    raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + alignment, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % alignment)

@@ -1,0 +1,143 @@
+"""The threads that run compiled jobs.
+
+Numba's own threading layers do not suit a library: OpenMP kills a forked child and is absent on macOS, and the work
+queue aborts when two Python threads use it. These are Python threads that take jobs from a shared counter without the
+GIL, so a slow or late thread delays nobody.
+"""
+
+import atexit
+import os
+import threading
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from attnbench.kernels.cpu.simd import I8, I64
+from attnbench.kernels.jit import jit
+from attnbench.memory import aligned_empty
+
+# Places on the board. The two counters have cache lines of their own.
+_LEFT, _DONE, _FUNCTION, _ARGUMENTS, _JOBS, _THREADS, _SCRATCH, _SCRATCH_SIZE = 0, 16, *range(32, 38)
+_IDLE_SPINS = 1500  # about half a millisecond: bridges calls in a loop, and is over before the next kernel is timed
+_PAGE = 4096
+
+_yield_core = types.ExternalFunction("sched_yield", types.int32())
+
+
+def _place(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.gep(context.make_array(signature.args[0])(context, builder, values[0]).data, [values[1]])
+
+
+@intrinsic
+def _read(_: Any, board: Any, place: Any) -> Any:
+    return types.int64(board, types.int64), lambda *a: a[1].load_atomic(_place(*a), "acquire", 8, typ=I64)
+
+
+@intrinsic
+def _add(_: Any, board: Any, place: Any, amount: Any) -> Any:
+    signature = types.int64(board, types.int64, types.int64)
+    return signature, lambda *a: a[1].atomic_rmw("add", _place(*a), a[3][2], "acq_rel")
+
+
+@intrinsic
+def _count_down(_: Any, board: Any, place: Any, seen: Any) -> Any:
+    """Take one off a counter if it still is `seen`, and say whether it was."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        place, less = _place(context, builder, signature, values), builder.sub(values[2], I64(1))
+        return builder.extract_value(builder.cmpxchg(place, values[2], less, "acq_rel", "acquire"), 1)
+
+    return types.boolean(board, types.int64, types.int64), lower
+
+
+@intrinsic
+def _call_job(_: Any, function: Any, arguments: Any, index: Any, scratch: Any) -> Any:
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I64, I64, I64])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), [I8.as_pointer()(None), *values[1:]])
+        return context.get_dummy_value()
+
+    return types.none(*[types.int64] * 4), lower
+
+
+@jit
+def _work(board: NDArray[np.int64], thread: int, function: int, arguments: int, jobs: int, threads: int) -> None:
+    """Thread 0 posts the jobs and returns when all are done. The others return after a spell with nothing to do."""
+    if thread == 0:
+        board[_FUNCTION], board[_ARGUMENTS], board[_JOBS], board[_THREADS], board[_DONE] = (
+            function,
+            arguments,
+            jobs,
+            threads,
+            0,
+        )
+        _add(board, _LEFT, jobs)
+    idle = 0
+    while _read(board, _DONE) < jobs if thread == 0 else idle < _IDLE_SPINS:
+        left = _read(board, _LEFT)
+        if left == 0 or thread >= _read(board, _THREADS):
+            idle += 1
+            _yield_core()
+        elif _count_down(board, _LEFT, left):  # from here until _DONE counts this job, the board cannot change
+            scratch = board[_SCRATCH] + thread * board[_SCRATCH_SIZE]
+            _call_job(board[_FUNCTION], board[_ARGUMENTS], board[_JOBS] - left, scratch)
+            _add(board, _DONE, 1)
+            idle = 0
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.turn = threading.Lock()
+        self.board = aligned_empty((40,), np.int64)
+        self.board[:] = 0
+        self.scratch, self.scratch_size = np.empty(0, np.uint8), 0
+        self.workers: list[tuple[threading.Thread, threading.Lock]] = []
+        self.closed = False
+
+    def run(self, function: int, arguments: int, jobs: int, threads: int, scratch_size: int) -> None:
+        with self.turn:
+            if threads > len(self.workers) + 1 or scratch_size > self.scratch_size:
+                self._grow(threads, scratch_size)
+            for _, bell in self.workers[: threads - 1]:
+                if bell.locked():
+                    bell.release()
+            _work(self.board, 0, function, arguments, jobs, threads)
+
+    def _grow(self, threads: int, scratch_size: int) -> None:
+        # Scratch comes first: a worker that exists may be spinning, and must never find a job without it.
+        size = max(self.scratch_size, -(-scratch_size // _PAGE) * _PAGE)
+        self.scratch = aligned_empty((max(threads, len(self.workers) + 1), size), np.uint8, _PAGE)
+        self.scratch[:] = 0  # unused lanes are computed too, and stray subnormals there would be slow
+        self.board[_SCRATCH], self.board[_SCRATCH_SIZE], self.scratch_size = self.scratch.ctypes.data, size, size
+        while len(self.workers) + 1 < threads and not self.closed:
+            bell = threading.Lock()
+            worker = threading.Thread(target=self._serve, args=(len(self.workers) + 1, bell), daemon=True)
+            worker.start()
+            self.workers.append((worker, bell))
+
+    def _serve(self, thread: int, bell: threading.Lock) -> None:
+        while bell.acquire() and not self.closed:
+            _work(self.board, thread, 0, 0, 0, 0)
+
+    def close(self) -> None:
+        """A worker that still spins when the interpreter frees its code would crash the process."""
+        with self.turn:
+            self.closed = True
+            for worker, bell in self.workers:
+                if bell.locked():
+                    bell.release()
+                worker.join()
+
+
+_pool = _Pool()
+atexit.register(_pool.close)
+os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+
+
+def run_jobs(function: int, arguments: int, jobs: int, threads: int, scratch_size: int) -> None:
+    """Call a compiled job for each index below `jobs`, in rising order. Each thread has `scratch_size` bytes."""
+    _pool.run(function, arguments, jobs, min(threads, jobs), scratch_size)

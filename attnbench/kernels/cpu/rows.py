@@ -1,0 +1,91 @@
+"""The row kernel: each row against its own keys, for masks whose rows have little in common.
+
+Rows go through each step in batches, so that the steps' latencies overlap. A long row is taken in segments, each
+summed from zero against its own top score, and joined as partials.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from attnbench.kernels.cpu import row_steps as steps
+from attnbench.kernels.cpu.arguments import arguments_at, share_of
+from attnbench.kernels.cpu.partials import absorb, finish, partial_size
+from attnbench.kernels.cpu.variant import Variant, pointer
+
+_SEGMENT = 128  # keys
+_BATCH = 64  # a batch is closed once it has this many keys or segments
+_AHEAD = 64  # keys
+KEY_SLACK = _AHEAD  # `keys` must be readable this far past its end
+_PRODUCTS, _SCORES, _WEIGHTS, _TOPS, _KEPT, _SEGMENTS, _RUNNING, _LATEST = range(8)
+
+
+def row_buffers(variant: Variant, d: int, dv: int) -> list[int]:
+    """The bytes of each scratch buffer."""
+    most = _BATCH + _SEGMENT + variant.width
+    return [most * variant.cpu.vector_bytes, *[8 * most] * 4, 32 * _BATCH, *[partial_size(variant, dv)] * 2]
+
+
+def rows_job(variant: Any, address: int, job: int, scratch: int) -> None:
+    """Item i is row `rows[i]` against `keys[offsets[i]:offsets[i + 1]]`.
+
+    It writes to the output, or to the partial `slots[i]` if that is >= 0.
+    """
+    args = arguments_at(address)
+    share, d, dv, size = share_of(args, job), args.d, args.dv, variant.real_bytes
+    rows, slots, offsets = pointer(args.rows, np.int32), pointer(args.slots, np.int32), pointer(args.offsets, np.int64)
+    padded, buffers = pointer(share.padding, np.uint8), pointer(args.buffers, np.int64)
+    products, scores, weights = scratch + buffers[_PRODUCTS], scratch + buffers[_SCORES], scratch + buffers[_WEIGHTS]
+    tops, segments = scratch + buffers[_TOPS], pointer(scratch + buffers[_SEGMENTS], np.int64)
+    k, k_stride, v, v_stride, prefetch = share.k, args.k_row, share.v, args.v_row, args.prefetch != 0
+
+    item, entry = share.first, offsets[share.first]
+    while item < share.end:
+        batched, segment_count = 0, 0
+        while item < share.end and batched < _BATCH and segment_count < _BATCH:
+            length = count = min(offsets[item + 1] - entry, _SEGMENT)
+            key_list = args.keys + 4 * entry
+            if share.padding:
+                listed, key_list, count = pointer(key_list, np.int32), scratch + buffers[_KEPT] + 4 * batched, 0
+                for i in range(length):
+                    pointer(key_list, np.int32)[count] = listed[i]
+                    count += 1 - padded[listed[i]]
+            query, keys = share.q + rows[item] * args.q_row, pointer(key_list, np.int32)
+            into = products + batched * variant.width * size
+            steps.multiply(variant, query, keys, count, k, k_stride, d, into, prefetch, v, v_stride)
+            at = 4 * segment_count
+            segments[at], segments[at + 1], segments[at + 2], segments[at + 3] = count, key_list, item, entry
+            batched, segment_count, entry = batched + count, segment_count + 1, entry + length
+            item += entry == offsets[item + 1]
+
+        steps.add_up(variant, products, batched, args.score_scale, scores)
+        done = 0
+        for segment in range(segment_count):
+            count = segments[4 * segment]
+            steps.soften(variant, scores + done * size, count, weights + done * size, tops + segment * size)
+            done += count
+
+        done = 0
+        for segment in range(segment_count):
+            at = 4 * segment
+            count, keys, owner, start = (
+                segments[at],
+                pointer(segments[at + 1], np.int32),
+                segments[at + 2],
+                segments[at + 3],
+            )
+            opens, closes = start == offsets[owner], start + _SEGMENT >= offsets[owner + 1]
+            out, slot = share.out + rows[owner] * args.out_row, slots[owner]
+            whole = opens & closes & (slot < 0)
+            running = share.partials + slot * args.partial_size if slot >= 0 else scratch + buffers[_RUNNING]
+            to = out if whole else running if opens else scratch + buffers[_LATEST]
+            later = pointer(args.keys + 4 * (start + _AHEAD), np.int32)
+            steps.blend(
+                variant, weights + done * size, tops + segment * size, keys, count, v, v_stride, dv,
+                to, not whole, args.out_scale, prefetch, later, k, k_stride,
+            )  # fmt: skip
+            done += count
+            if not opens:
+                absorb(variant, running, to, dv)
+                if closes and slot < 0:
+                    finish(variant, running, out, dv, args.out_scale)

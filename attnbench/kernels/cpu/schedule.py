@@ -1,0 +1,172 @@
+"""Sharing one mask between the tile and row kernels, and cutting each one's work into even jobs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnbench.kernels.cpu.costs import RowCosts, heights, row_costs, tile_costs
+from attnbench.kernels.cpu.partials import merge_job
+from attnbench.kernels.cpu.rows import KEY_SLACK, row_buffers, rows_job
+from attnbench.kernels.cpu.tile import tile_buffers, tile_job
+from attnbench.kernels.cpu.variant import Variant
+from attnbench.kernels.plan.division import Division, divide, loose_entries
+from attnbench.kernels.plan.pieces import cut
+from attnbench.kernels.plan.windows import Windows, plan_windows, sample_windows
+from attnbench.masks.mask import Mask
+from attnbench.memory import require_memory
+
+_JOBS_PER_THREAD = 48  # the last job to finish then wastes about 1% of the time
+_LEAST_JOB = 8_000  # cycles
+_PIECES_PER_THREAD = 8  # a row or window that is more than one of these is cut
+_MIXING_GAIN = 1.08
+
+
+class Work(NamedTuple):
+    """What a schedule depends on, besides the mask."""
+
+    variant: Variant
+    d: int
+    dv: int
+    units: int  # batch items times heads
+    threads: int
+
+
+class Stage(NamedTuple):
+    """Jobs that may run at once. The job's docstring explains its arrays."""
+
+    job: Callable[..., None]
+    variant: Variant
+    arrays: dict[str, NDArray[Any]]
+    buffers: list[int]
+    costs: NDArray[np.float64]  # of each item
+
+
+class Schedule(NamedTuple):
+    stages: list[Stage]
+    partial_count: int
+    detail: str
+
+
+def row_schedule(mask: Mask, work: Work) -> Schedule:
+    return _assemble(mask, work, None, (np.arange(mask.shape[0]), *mask.csr()))
+
+
+def tile_schedule(mask: Mask, work: Work, height: int | None) -> Schedule:
+    height = height or min(heights(work.variant), key=lambda height: _estimates(mask, work, height)[0])
+    return _assemble(mask, work, plan_windows(mask, height), None)
+
+
+def best_schedule(mask: Mask, work: Work) -> Schedule:
+    """Tiles, rows, or tiles for the dense part and rows for the rest: whichever the costs favour."""
+    by_rows = row_costs(work.variant, work.d, work.dv)
+    best: tuple[float, int, bool] = (by_rows.entry * mask.nnz + by_rows.row * mask.shape[0], 0, False)
+    for height in heights(work.variant):
+        costs = tile_costs(replace(work.variant, lanes=height), work.d, work.dv)
+        fewest_keys = max(mask.nnz / height, np.count_nonzero(mask.key_degrees))
+        least = costs.key * fewest_keys + costs.window * mask.shape[0] / height
+        if least < best[0] or mask.nnz > 16 * mask.shape[0]:
+            tiled, mixed = _estimates(mask, work, height)
+            best = min(best, (tiled, height, False), (_MIXING_GAIN * mixed, height, True))
+    _, height, mix = best
+    if not height:
+        return row_schedule(mask, work)
+    windows = plan_windows(mask, height)
+    if not mix:
+        return _assemble(mask, work, windows, None)
+    division = _divide(windows, work)
+    return _assemble(mask, work, division.tiled(windows), loose_entries(windows, division))
+
+
+def _divide(windows: Windows, work: Work) -> Division:
+    tile = tile_costs(replace(work.variant, lanes=windows.rows.shape[1]), work.d, work.dv)
+    return divide(windows, tile.key, tile.window, *row_costs(work.variant, work.d, work.dv))
+
+
+def _estimates(mask: Mask, work: Work, height: int) -> tuple[float, float]:
+    """The cost of tiles alone, and of the best mix."""
+    windows, weights, _ = sample_windows(mask, height)
+    costs = tile_costs(replace(work.variant, lanes=height), work.d, work.dv)
+    tiled = costs.key * (weights @ windows.key_counts) + costs.window * -(-mask.shape[0] // height)
+    return float(tiled), float(weights @ _divide(windows, work).costs)
+
+
+def _assemble(mask: Mask, work: Work, windows: Windows | None, listed: tuple[NDArray[Any], ...] | None) -> Schedule:
+    """`listed` is (rows, offsets, keys). A row that ends up in more than one piece goes through partials."""
+    stages, names = [], []
+    if windows is not None and len(windows.rows):
+        stages.append(_tile_stage(windows, work))
+        names.append(f"numba-tile, {windows.rows.shape[1]} rows, fill {windows.fill:.2f}")
+    if listed is not None and len(listed[0]):
+        stages.append(_row_stage(*listed, work))
+        names.append(f"numba-rows for {len(listed[2]) / mask.nnz:.0%}" if names else "numba-rows")
+
+    item_rows = [stage.arrays["rows"].reshape(len(stage.costs), -1) for stage in stages]
+    pieces = np.bincount(np.concatenate([rows.ravel() for rows in item_rows]) + 1)
+    pieces[0] = 0  # unused lanes
+    owners: list[NDArray[np.int32]] = []
+    for stage, rows in zip(stages, item_rows, strict=True):
+        shared = np.flatnonzero((pieces[rows + 1] > 1).any(axis=1))
+        slots = stage.arrays["slots"] = np.full(len(rows), -1, np.int32)
+        slots[shared] = sum(map(len, owners)) + rows.shape[1] * np.arange(len(shared))
+        owners.append(rows[shared].ravel())
+    if len(owner := np.concatenate(owners)):
+        stages.append(_merge_stage(owner, row_costs(work.variant, work.d, work.dv), work.variant))
+    return Schedule(stages, len(owner), " + ".join(names))
+
+
+def _longest_piece(lengths: NDArray[np.int64], cost_each: float, work: Work) -> int:
+    if work.threads == 1:
+        return int(lengths.max()) + 1
+    share = int(lengths.sum()) * work.units / (work.threads * _PIECES_PER_THREAD)
+    return int(max(share, 4 * _LEAST_JOB / cost_each, 256))
+
+
+def _tile_stage(windows: Windows, work: Work) -> Stage:
+    variant = replace(work.variant, lanes=windows.rows.shape[1])
+    costs = tile_costs(variant, work.d, work.dv)
+    pieces = cut(windows.key_counts, _longest_piece(windows.key_counts, costs.key, work))
+    keys_before = np.concatenate(([0], np.cumsum(windows.stops - windows.starts, dtype=np.int64)))
+    position = keys_before[windows.offsets[pieces.item]] + pieces.first
+    span = np.searchsorted(keys_before, position, side="right") - 1
+    first_key = np.append(windows.starts, 0)[span] + position - keys_before[span]
+    arrays = {
+        "rows": windows.rows[pieces.item],
+        "pieces": np.stack([span, first_key, pieces.length], axis=1),
+        "starts": windows.starts,
+        "stops": windows.stops,
+        "bits": windows.bits,
+    }
+    buffers = tile_buffers(variant, work.d, work.dv)
+    return Stage(tile_job, variant, arrays, buffers, costs.key * pieces.length + costs.window)
+
+
+def _row_stage(rows: NDArray[Any], offsets: NDArray[np.int64], keys: NDArray[np.int32], work: Work) -> Stage:
+    costs, lengths = row_costs(work.variant, work.d, work.dv), np.diff(offsets)
+    pieces = cut(lengths, _longest_piece(lengths, costs.entry, work))
+    require_memory(keys.nbytes, "the row kernel's list of keys")
+    arrays = {
+        "rows": rows[pieces.item].astype(np.int32),
+        "offsets": np.append(offsets[pieces.item] + pieces.first, offsets[-1]),
+        "keys": np.concatenate([keys, np.zeros(KEY_SLACK, np.int32)]),
+    }
+    buffers = row_buffers(work.variant, work.d, work.dv)
+    return Stage(rows_job, work.variant, arrays, buffers, costs.entry * pieces.length + costs.row)
+
+
+def _merge_stage(owner: NDArray[np.int32], costs: RowCosts, variant: Variant) -> Stage:
+    slots = np.argsort(owner, kind="stable")[np.count_nonzero(owner < 0) :]
+    rows, counts = np.unique(owner[slots], return_counts=True)
+    arrays = {"rows": rows, "slots": slots.astype(np.int32), "offsets": np.concatenate(([0], np.cumsum(counts)))}
+    return Stage(merge_job, variant, arrays, [], costs.partial * counts.astype(np.float64))
+
+
+def job_bounds(costs: NDArray[np.float64], work: Work) -> NDArray[np.int64]:
+    """Where each head's items are cut into jobs of about equal cost. With many heads, a head is one job."""
+    spent = np.cumsum(costs)
+    wanted = -(-work.threads * _JOBS_PER_THREAD // work.units) if work.threads > 1 else 1
+    parts = int(np.clip(spent[-1] // _LEAST_JOB, 1, wanted))
+    inner = np.searchsorted(spent - costs / 2, spent[-1] * np.arange(1, parts) / parts)
+    return np.unique(np.concatenate(([0], inner, [len(costs)])))

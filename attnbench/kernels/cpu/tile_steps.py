@@ -1,0 +1,234 @@
+"""The SIMD steps of the tile kernel.
+
+Each lane of a vector is one query of the window. Softmax then needs no sums across lanes, K and V are read by
+broadcast wherever their rows lie, and a key's mask is one integer. Buffers are indexed [position][lane].
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+from llvmlite import ir
+
+from attnbench.kernels.cpu.partials import TOP, TOTAL, as_real, normaliser
+from attnbench.kernels.cpu.simd import (
+    I1,
+    I32,
+    Pointer,
+    Value,
+    Variable,
+    both_ways,
+    constant,
+    fma,
+    larger,
+    loop,
+    select,
+    shuffle,
+    spread,
+    strips,
+    when,
+)
+from attnbench.kernels.cpu.variant import Variant, step
+from attnbench.kernels.cpu.vectors import exp2, prefetch_row, row_chunks, transpose
+
+UNROLL = 2
+KEY_MULTIPLE = 4  # a block's key count is padded to this
+# The running softmax of a window: one value a lane for each of these.
+_TOP, _TOTAL, _BLOCK_TOP, _OLD_WEIGHT, _BLOCK_WEIGHT = range(STATE_ROWS := 5)
+
+
+def _strip_sizes(variant: Variant, smallest: int) -> list[int]:
+    """How many keys or channels to take at once: enough sums to hide the latency, and all in registers."""
+    vectors = variant.lanes // variant.width
+    most = min(8, (variant.cpu.registers - vectors - 1) // vectors) // 2 * 2
+    return [most, *(size for size in (4, 2, 1) if smallest <= size < most and (size != 2 or most == 6 or smallest > 1))]
+
+
+def _products(
+    variant: Variant, lanes: Pointer, depth: Value, factors: Callable[[Value], list[Value]], size: int, swap: bool
+) -> list[list[Value]]:
+    """sums[i][vector] over `depth` positions of `factors(position)[i] * lanes[position]`: the innermost loop."""
+    width, starts = variant.width, range(0, variant.lanes, variant.width)
+    sums = [[Variable(variant.zeros()) for _ in starts] for _ in range(size)]
+    for position in loop(0, depth, unroll=UNROLL):
+        vectors = [lanes.view(variant.word).load(position * variant.lanes + start, width) for start in starts]
+        for row, factor in zip(sums, factors(position), strict=True):
+            everywhere = spread(factor, width)
+            for total, vector in zip(row, vectors, strict=True):
+                pair = (everywhere, vector) if swap else (vector, everywhere)
+                total.value = variant.multiply_add(total.value, *pair)
+    return [[variant.as_real(total.value) for total in row] for row in sums]
+
+
+@step
+def start_window(
+    variant: Variant,
+    q_rows: Pointer,
+    d: Value,
+    scale: Value,
+    queries: Pointer,
+    sums: Pointer,
+    dv: Value,
+    state: Pointer,
+) -> None:
+    """Transpose the window's queries, and clear its sums."""
+    width, lanes, zeros = variant.width, variant.lanes, constant(variant.real, 0, variant.width)
+    for lane in loop(0, lanes, width):
+        for (part,) in row_chunks(d, width * variant.pack):
+            rows = [variant.load_words(Pointer(q_rows[lane + i], variant.stored), part) for i in range(width)]
+            for i, column in enumerate(transpose(rows)):
+                scaled = column if _scales_scores(variant) else column * as_real(variant, scale)
+                queries[(part[0] // variant.pack + i) * lanes + lane] = scaled
+        state[_TOP * lanes + lane], state[_TOTAL * lanes + lane] = zeros + variant.lowest, zeros
+    for at in loop(0, (dv + width - 1) // width * width * lanes, width, unroll=4):
+        sums[at] = zeros
+
+
+def _scales_scores(variant: Variant) -> bool:
+    """Whether the scale waits for the scores, since Q must stay in its own type."""
+    return variant.pack > 1 or variant.dtype == "int8"
+
+
+@step
+def stage_keys(variant: Variant, k_rows: Pointer, count: Value, d: Value, staged: Pointer) -> None:
+    """Rewrite a block's keys as words, and point `k_rows` at them."""
+    per_vector = variant.width * variant.pack
+    pitch = (d + per_vector - 1) // per_vector * variant.width
+    for key in loop(0, count):
+        source, copy = Pointer(k_rows[key], variant.stored), staged + key * pitch
+        for parts in row_chunks(d, per_vector, (4 // variant.pack, 1)[variant.pack == 4 :]):
+            for part in parts:
+                copy[part[0] // variant.pack] = variant.load_key_words(source, part)
+        k_rows[key] = copy.address
+
+
+@step
+def stage_values(variant: Variant, v_rows: Pointer, count: Value, dv: Value, staged: Pointer) -> None:
+    """Rewrite a block's values as words, each of one channel of `pack` keys, and point `v_rows` at them."""
+    width, pack = variant.width, variant.pack
+    pitch = ((dv + width - 1) // width | 1) * width  # an odd pitch spreads a column over the cache's sets
+    for word in loop(0, count // pack):
+        sources = [Pointer(v_rows[word * pack + i], variant.stored) for i in range(pack)]
+        copy = staged + word * pitch
+        for parts in row_chunks(dv, width, (4, 1)):
+            for at, mask in parts:
+                if pack == 1:
+                    copy[at] = variant.load_reals(sources[0], (at, mask))
+                else:
+                    fields = (source.load(at, width, mask).convert("zext", I32) for source in sources)
+                    copy[at] = reduce(operator.or_, (field << 32 // pack * i for i, field in enumerate(fields)))
+        v_rows[word] = copy.address
+
+
+@step
+def score(
+    variant: Variant,
+    queries: Pointer,
+    k_rows: Pointer,
+    v_rows: Pointer,
+    bits: Pointer,
+    masked: Value,
+    count: Value,
+    ahead: Value,
+    d: Value,
+    dv: Value,
+    scale: Value,
+    scores: Pointer,
+    state: Pointer,
+) -> None:
+    """A block's scores in base 2, and their maximum. Meanwhile, fetch the `ahead` keys that follow the block."""
+    width, lanes = variant.width, variant.lanes
+    tops = state + _BLOCK_TOP * lanes
+    for lane in range(0, lanes, width):
+        tops[lane] = constant(variant.real, variant.lowest, width)
+    for first, size in strips(count, _strip_sizes(variant, smallest=2)):
+        with when(first < ahead):
+            for key in loop(count + first, count + first + size):
+                prefetch_row(k_rows[key], d * variant.stored_bytes)
+                prefetch_row(v_rows[key], dv * variant.stored_bytes)
+        keys = [Pointer(k_rows[first + i], variant.word) for i in range(size)]
+        words = (d + variant.pack - 1) // variant.pack
+        sums = _products(variant, queries, words, lambda at, keys=keys: [key[at] for key in keys], size, swap=True)
+        for is_masked in both_ways(masked):
+            for vector, lane in enumerate(range(0, lanes, width)):
+                top = tops.load(lane, width)
+                for i in range(size):
+                    x = sums[i][vector] * as_real(variant, scale) if _scales_scores(variant) else sums[i][vector]
+                    if is_masked:
+                        x = select(_lane_mask(bits + (first + i), lane, width), x, -math.inf)
+                    scores[(first + i) * lanes + lane], top = x, larger(x, top)
+                tops[lane] = top
+
+
+def _lane_mask(bits: Pointer, lane: int, width: int) -> Value:
+    size = max(width, 8)
+    flags = bits.view(ir.IntType(size))[lane // size].view(I1)
+    return shuffle(flags, flags, range(lane % size, lane % size + width))
+
+
+@step
+def soften(variant: Variant, scores: Pointer, count: Value, state: Pointer) -> None:
+    """Turn scores into words of probabilities, in place, and advance the running softmax."""
+    width, lanes, pack = variant.width, variant.lanes, variant.pack
+    for lane in loop(0, lanes, width):
+        old_top, block_top = (state.load(row * lanes + lane, width) for row in (_TOP, _BLOCK_TOP))
+        top = larger(old_top, block_top)
+        # Against the running maximum, 8-bit probabilities would round the whole tail of a peaked row to zero.
+        base = block_top if variant.dtype == "int8" else top
+        totals = [Variable(variant.zeros()) for _ in range(KEY_MULTIPLE // pack)]
+        for key in loop(0, count, KEY_MULTIPLE):
+            below = [scores.load((key + i) * lanes + lane, width) - base for i in range(KEY_MULTIPLE)]
+            for i, total in enumerate(totals):
+                word = variant.probability_word(below[i * pack : (i + 1) * pack])
+                scores[(key // pack + i) * lanes + lane] = word
+                total.value = variant.add_probabilities(total.value, word)
+        added = variant.as_real(reduce(operator.add, (total.value for total in totals)))
+        if variant.dtype == "int8":
+            state[_BLOCK_WEIGHT * lanes + lane] = block_weight = exp2(block_top - top)
+            added *= block_weight
+        state[_OLD_WEIGHT * lanes + lane] = old_weight = exp2(old_top - top)
+        state[_TOTAL * lanes + lane] = fma(state.load(_TOTAL * lanes + lane, width), old_weight, added)
+        state[_TOP * lanes + lane] = top
+
+
+@step
+def blend(
+    variant: Variant, weights: Pointer, v_rows: Pointer, count: Value, dv: Value, sums: Pointer, state: Pointer
+) -> None:
+    """Add a block's weighted values. The block is summed from zero, which keeps long rows accurate."""
+    width, lanes = variant.width, variant.lanes
+    for first, size in strips(dv, _strip_sizes(variant, smallest=1)):
+
+        def channels(word: Value, first: Value = first, size: int = size) -> list[Value]:
+            row = Pointer(v_rows[word], variant.word) + first
+            return [row[i] for i in range(size)]
+
+        added = _products(variant, weights, count // variant.pack, channels, size, swap=False)
+        for vector, lane in enumerate(range(0, lanes, width)):
+            old_weight, block_weight = (state.load(row * lanes + lane, width) for row in (_OLD_WEIGHT, _BLOCK_WEIGHT))
+            for i in range(size):
+                at, new = (first + i) * lanes + lane, added[i][vector]
+                sums[at] = fma(sums.load(at, width), old_weight, new * block_weight if variant.dtype == "int8" else new)
+
+
+@step
+def finish_window(
+    variant: Variant, sums: Pointer, state: Pointer, out_rows: Pointer, partial: Value, dv: Value, out_scale: Value
+) -> None:
+    """Transpose the sums into rows of the output, or into partials."""
+    width, lanes = variant.width, variant.lanes
+    for lane in loop(0, lanes, width):
+        factor = select(partial, 1, normaliser(variant, state.load(_TOTAL * lanes + lane, width), out_scale))
+        for (part,) in row_chunks(dv, width):
+            rows = transpose([sums.load((part[0] + i) * lanes + lane, width) * factor for i in range(width)])
+            for is_partial in both_ways(partial):
+                for i, row in enumerate(rows):
+                    if is_partial:
+                        Pointer(out_rows[lane + i], variant.real)[part[0] + width] = row
+                    else:
+                        variant.store_reals(Pointer(out_rows[lane + i], variant.stored), part, row)
+    with when(partial):
+        for lane in loop(0, lanes):
+            header = Pointer(out_rows[lane], variant.real)
+            header[TOP], header[TOTAL] = state[_TOP * lanes + lane], state[_TOTAL * lanes + lane]
