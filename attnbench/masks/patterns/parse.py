@@ -1,21 +1,25 @@
 """From the text of a pattern to its mask."""
 
+import ast
 import inspect
 import operator
+import os
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import partial, reduce
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from attnbench.errors import InputError
+from attnbench.errors import InputError, naming
 from attnbench.masks.mask import Mask, checked_shape
 from attnbench.masks.patterns.catalogue import KINDS, PATTERNS
 from attnbench.masks.patterns.frame import Frame
+from attnbench.masks.user_rule import UserRule, from_rule
 from attnbench.memory import require_memory
 
-_UNION = re.compile(r"(?<![\d.][eE])\+|\+(?!\d)")  # not the sign in 1e+0
+_OPERATOR = re.compile(r"&|(?<![\d.][eE])\+|\+(?!\d)")  # not the sign in 1e+0
+_RULE = re.compile(r"(.+?\.py):(\w+)(?:[:,](.*))?")
 _NEXT_KEY = re.compile(r",(?!\s*[-\d.])")  # not a comma within a list of numbers
 
 
@@ -27,33 +31,73 @@ class _Term(NamedTuple):
 
 def looks_like_pattern(text: str) -> bool:
     """Whether text that names no existing file was meant as a pattern, perhaps a misspelt one."""
+    if _RULE.match(text):
+        return True
     start = re.match(r"\s*([A-Za-z_-]+)\s*(:|[+&]|$|[ ,(]\s*\w+\s*=)", text)
     return bool(start and (start[2] or get_close_matches(start[1].lower(), PATTERNS, cutoff=0.8)))
 
 
 def build_pattern(text: str, shape: tuple[int, int] | None = None) -> Mask:
     """`shape` serves where the text gives no size."""
-    union = [[_term(part.strip()) for part in product.split("&")] for product in _UNION.split(text)]
+    union: list[list[_Term]] = []
+    for operation, term in _split_terms(text):
+        if operation != "&":
+            union.append([])
+        union[-1].append(_term(term))
     frame = _frame([term for product in union for term in product], shape)
 
     def build(term: _Term) -> Mask:
-        with _named(term.name):
+        with naming(term.name):
             return term.build(frame)
 
     return reduce(operator.or_, (reduce(operator.and_, map(build, product)) for product in union))
 
 
-@contextmanager
-def _named(name: str) -> Iterator[None]:
+def with_rules_in(text: str, folder: Path) -> str:
+    """The same pattern, where the files of its rules are named from `folder`."""
+    return "".join(
+        operation + (os.path.join(folder, os.path.expanduser(term)) if _RULE.fullmatch(term) else term)
+        for operation, term in _split_terms(text, folder)
+    )
+
+
+def _split_terms(text: str, folder: Path = Path()) -> Iterator[tuple[str, str]]:
+    """Each term, after the operator before it. The path of a rule's file may itself hold a + or an &."""
+    operation = ""
+    while True:
+        text = text.strip()
+        rule = _RULE.match(text)
+        exists = rule and os.path.isfile(os.path.join(folder, os.path.expanduser(rule[1])))
+        if not (found := _OPERATOR.search(text, rule.end(1) if rule and exists else 0)):
+            yield operation, text
+            return
+        yield operation, text[: found.start()].strip()
+        operation, text = found[0], text[found.end() :]
+
+
+def _rule_term(path: str, name: str, rest: str | None) -> _Term:
+    with naming(f"{path}:{name}"):
+        written = _split_keys(rest or "")
+        own = {key: _value(key, written.pop(key)) for key in ("n", "m", "batch", "head") if key in written}
+    keywords = {key: _literal(value) for key, value in written.items()}
+    rule = UserRule(
+        None, (os.path.abspath(os.path.expanduser(path)), name), keywords, own.get("batch"), own.get("head")
+    )
+    return _Term(f"{path}:{name}", [(key, own[key]) for key in "nm" if key in own], partial(from_rule, rule))
+
+
+def _literal(text: str) -> Any:
     try:
-        yield
-    except InputError as error:
-        raise type(error)(f"{name}: {error}") from error.__cause__
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text
 
 
 def _term(text: str) -> _Term:
     if not text:
         raise InputError("a pattern is missing beside a + or an &")
+    if rule := _RULE.fullmatch(text):
+        return _rule_term(*rule.groups())
     name, _, rest = text.partition(":")
     name = name.strip().lower()
     if name not in PATTERNS:
@@ -62,7 +106,7 @@ def _term(text: str) -> _Term:
         raise InputError(f"there is no pattern named {name!r}{_hint(name, PATTERNS, 'the patterns are')}")
     pattern = PATTERNS[name]
     parameters = dict(list(inspect.signature(pattern.build).parameters.items())[1:])
-    with _named(name):
+    with naming(name):
         written = {key.lower(): value for key, value in _split_keys(rest).items()}
         known = ["n", "m", *parameters]
         for key in written:

@@ -1,0 +1,63 @@
+"""`suitesparse:Group/Name`: a matrix of the SuiteSparse Matrix Collection, downloaded once."""
+
+import os
+import re
+from pathlib import Path
+
+from attnbench.errors import InputError, TooLargeError, naming
+from attnbench.masks.files.read import read_mask
+from attnbench.masks.files.write import replacing
+from attnbench.masks.mask import Mask
+from attnbench.stages import stage
+
+PREFIX = "suitesparse:"
+_DEFAULT_URL = "https://sparse.tamu.edu/MM"
+_TIMEOUT_SECONDS = 30  # of silence, not for the whole transfer
+
+
+def load_suitesparse(source: str, drop_zeros: bool) -> Mask:
+    import pooch
+
+    name = source[len(PREFIX) :].strip()
+    with naming(source):
+        if not re.fullmatch(r"\w[\w.+-]*/\w[\w.+-]*", name, re.ASCII):
+            raise InputError("give the matrix's group and name, as in suitesparse:HB/bcsstk33")
+        cache = Path(os.environ.get("ATTNBENCH_CACHE") or pooch.os_cache("attnbench")).expanduser()
+        path = cache / "suitesparse" / f"{name}.tar.gz"
+        url = f"{(os.environ.get('ATTNBENCH_SUITESPARSE_URL') or _DEFAULT_URL).rstrip('/')}/{name}.tar.gz"
+        if not path.exists():
+            with stage("download"):
+                _download(url, path)
+        try:
+            return read_mask(str(path), drop_zeros)
+        except TooLargeError:
+            raise
+        except InputError as error:
+            path.unlink(missing_ok=True)  # so that the next try downloads it again
+            raise InputError(f"the copy of {url} was discarded{str(error).removeprefix(str(path))}") from None
+
+
+def _download(url: str, path: Path) -> None:
+    import pooch
+    import requests
+    from rich.console import Console
+    from rich.text import Text
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path.parent} cannot be made ({error.strerror}): set ATTNBENCH_CACHE to a folder") from None
+    with replacing(path) as file, Console(stderr=True).status(Text(f"downloading {url}")):
+        try:
+            pooch.HTTPDownloader(chunk_size=1 << 20, timeout=_TIMEOUT_SECONDS)(url, file, None)
+        except requests.HTTPError as error:
+            if error.response is not None and error.response.status_code == 404:
+                raise InputError(f"there is no such matrix (404 from {url}); names are case-sensitive") from None
+            raise InputError(f"the server refused the download: {error}") from None
+        except requests.exceptions.ChunkedEncodingError:
+            raise InputError(f"the transfer of {url} was cut off: try again") from None
+        except requests.RequestException as error:
+            raise InputError(
+                f"{url} cannot be reached ({type(error).__name__}): check the network, "
+                f"set ATTNBENCH_SUITESPARSE_URL to a mirror, or put the file at {path}"
+            ) from None

@@ -1,0 +1,81 @@
+"""Saving a mask in the format that the file's name asks for."""
+
+import bz2
+import gzip
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from attnbench.errors import InputError
+from attnbench.masks.files.smtx import write_smtx
+from attnbench.masks.mask import Mask
+from attnbench.memory import require_memory
+
+Writer = Callable[[Mask, Any], None]
+
+
+def write_mask(mask: Mask, path: Path) -> None:
+    writer = writer_for(path)
+    with replacing(path) as file:
+        writer(mask, file)
+
+
+def writer_for(path: Path) -> Writer:
+    for suffix, writer in _WRITERS.items():
+        if path.name.lower().endswith(suffix):
+            return writer
+    raise InputError(f"{path}: the name should end in one of {', '.join(_WRITERS)}")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is complete."""
+    partial = path.with_name(f".{os.urandom(8).hex()}.part")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror or error}") from None
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _write_matrix_market(mask: Mask, file: Any) -> None:
+    import scipy.io
+
+    require_memory(24 * mask.nnz, f"writing {mask.nnz:,} entries")
+    scipy.io.mmwrite(
+        file, mask.to_scipy().astype(np.int8), comment=f" {mask.label}", field="pattern", symmetry="general"
+    )
+
+
+def _write_gzip(mask: Mask, file: Any) -> None:
+    with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
+        _write_matrix_market(mask, packed)
+
+
+def _write_bzip2(mask: Mask, file: Any) -> None:
+    with bz2.open(file, "wb") as packed:
+        _write_matrix_market(mask, packed)
+
+
+def _write_npz(mask: Mask, file: Any) -> None:
+    import scipy.sparse
+
+    scipy.sparse.save_npz(file, mask.to_scipy())
+
+
+_WRITERS: dict[str, Writer] = {
+    ".mtx": _write_matrix_market,
+    ".mtx.gz": _write_gzip,
+    ".mtx.bz2": _write_bzip2,
+    ".smtx": write_smtx,
+    ".npy": lambda mask, file: np.save(file, mask.to_dense()),
+    ".npz": _write_npz,
+}

@@ -1,0 +1,169 @@
+"""Masks from the user's own function of query and key indices, evaluated a few rows at a time."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnbench.errors import InputError
+from attnbench.masks.mask import Mask
+from attnbench.user_code import describe_error, load_object
+
+_MOST_PAIRS = 1 << 38  # about ten minutes of array operations
+_MOST_SINGLE_CALLS = 1 << 26
+Evaluate = Callable[[NDArray[np.int64], NDArray[np.int64]], Any]  # queries and keys, both 1-D, to a table
+
+
+@dataclass
+class UserRule:
+    """The function, or where to load it from, and its keyword arguments. It serves as the mask's `Rule`."""
+
+    function: Callable[..., Any] | None = None
+    origin: tuple[str, str] | None = None  # file and name
+    keywords: dict[str, Any] = field(default_factory=dict)
+    batch: int | None = None
+    head: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"function": None}  # closures do not pickle, and the mask is whole without its rule
+
+    def __call__(self, convert: Callable[[NDArray[Any]], Any]) -> Callable[[Any, Any], Any]:
+        function, is_mask_mod = self.resolve()
+        if not is_mask_mod:
+            return function
+        batch, head = (convert(np.array(index or 0)) for index in (self.batch, self.head))
+        return lambda query, key: function(batch, head, query, key)
+
+    def resolve(self) -> tuple[Callable[..., Any], bool]:
+        """The function of indices alone, and whether it takes (batch, head, query, key)."""
+        function = load_object(*self.origin) if self.origin else self.function
+        if not callable(function):
+            raise InputError(f"a mask rule is a function, not {type(function).__name__}")
+        wanted = _required(function, self.keywords)
+        if not wanted:  # a factory, such as sliding_window(size)
+            try:
+                return UserRule(function(**self.keywords)).resolve()
+            except Exception as error:
+                raise InputError(f"the function takes no indices, so it should return a rule: {error}") from error
+        if len(wanted) not in (2, 4):
+            raise InputError(
+                f"a mask rule takes (query, key) or (batch, head, query, key), not ({', '.join(wanted)}); "
+                "give any other argument as key=value"
+            )
+        return partial(function, **self.keywords) if self.keywords else function, len(wanted) == 4
+
+
+def from_rule(rule: UserRule, shape: tuple[int, int]) -> Mask:
+    m, n = shape
+    if m * n > _MOST_PAIRS:
+        raise InputError(f"a rule is tried on every pair, and {m:,} x {n:,} are too many: use a pattern or a file")
+    function, is_mask_mod = rule.resolve()
+    fixed = {"batch": rule.batch, "head": rule.head} if is_mask_mod else {}
+    if not is_mask_mod and (rule.batch, rule.head) != (None, None):
+        raise InputError("batch= and head= are for a rule of (batch, head, query, key)")
+    errors = []
+    for way in _ways(is_mask_mod, m * n):
+        try:
+            mask = _tabulate(way(function, *(index or 0 for index in fixed.values())), shape)
+        except InputError:
+            raise
+        except Exception as error:
+            errors.append(error)
+            continue
+        _refuse_unnamed_axes(mask, partial(way, function), fixed)
+        mask.rule = rule
+        return mask
+    # That arrays do not suit `if` and `and` is not the news where single numbers fail as well.
+    failure = next((error for error in errors if not _is_branching(error)), errors[0])
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    advice = "; at this size, write it with &, | and ~, which work on arrays" * _is_branching(errors[0])
+    raise InputError(
+        f"the rule failed: {describe_error(failure, code.co_filename if code else '')}"
+        + (advice if m * n > _MOST_SINGLE_CALLS else "")
+    ) from failure
+
+
+def _required(function: Callable[..., Any], keywords: dict[str, Any]) -> list[str]:
+    try:
+        signature = inspect.signature(function)
+        given = signature.bind_partial(**keywords).arguments
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the rule cannot be called: {error}") from None
+    return [
+        name
+        for name, parameter in signature.parameters.items()
+        if name not in given and parameter.default is parameter.empty and parameter.kind != parameter.VAR_KEYWORD
+    ]
+
+
+def _ways(is_mask_mod: bool, pairs: int) -> Iterator[Callable[..., Evaluate]]:
+    """How the function might expect to be called, the likeliest first. PyTorch is slow to import."""
+    torch_first = is_mask_mod and "torch" in sys.modules
+    if not torch_first:
+        yield _on_arrays
+    if "torch" in sys.modules or (is_mask_mod and find_spec("torch")):
+        import torch
+
+        yield partial(_on_tensors, "cpu")
+        if torch.cuda.is_available():  # its tables may be there
+            yield partial(_on_tensors, "cuda")
+    if torch_first:
+        yield _on_arrays
+    if pairs <= _MOST_SINGLE_CALLS:
+        yield _on_numbers
+
+
+def _on_arrays(function: Callable[..., Any], *fixed: int) -> Evaluate:
+    return lambda queries, keys: function(*map(np.int64, fixed), queries[:, None], keys[None, :])
+
+
+def _on_numbers(function: Callable[..., Any], *fixed: int) -> Evaluate:
+    return lambda queries, keys: [[function(*fixed, q, k) for k in keys.tolist()] for q in queries.tolist()]
+
+
+def _on_tensors(device: str, function: Callable[..., Any], *fixed: int) -> Evaluate:
+    """Under vmap, as in FlexAttention: a mask_mod is written for single indices, and may reduce or stack."""
+    import torch
+
+    tensor = partial(torch.as_tensor, device=device)
+    table = torch.vmap(torch.vmap(partial(function, *map(tensor, fixed)), (None, 0)), (0, None))
+    return lambda queries, keys: table(tensor(queries), tensor(keys)).cpu()
+
+
+def _is_branching(error: Exception) -> bool:
+    return "ambiguous" in str(error) or "control flow" in str(error)
+
+
+def _tabulate(evaluate: Evaluate, shape: tuple[int, int]) -> Mask:
+    keys = np.arange(shape[1])
+    return Mask.from_row_blocks(
+        shape,
+        shape[0] * shape[1] // 4,
+        lambda first, end: Mask.from_dense(_table(evaluate, np.arange(first, end), keys)),
+    )
+
+
+def _table(evaluate: Evaluate, queries: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArray[np.bool_]:
+    table = np.asarray(evaluate(queries, keys))
+    if table.dtype != bool and (other := table[(table != 0) & (table != 1)]).size:
+        raise InputError(f"a mask rule returns true (attend) or false, but this one returned {other.flat[0]}")
+    return np.broadcast_to(table.astype(bool, copy=False), (len(queries), len(keys)))
+
+
+def _refuse_unnamed_axes(mask: Mask, way: Callable[..., Evaluate], fixed: dict[str, int | None]) -> None:
+    """One mask serves all heads and batch items, so a rule that tells them apart would be timed as another problem."""
+    rows, keys = np.unique(np.linspace(0, mask.shape[0] - 1, 8).astype(np.int64)), np.arange(mask.shape[1])
+    for axis in (axis for axis, index in fixed.items() if index is None):
+        for other in (1, 2, 4, 8, 16, 32):
+            try:
+                table = _table(way(*(other if name == axis else at or 0 for name, at in fixed.items())), rows, keys)
+            except Exception:  # its tables end there
+                break
+            if not np.array_equal(table, mask.take_rows(rows).to_dense()):
+                raise InputError(f"the rule gives another mask for {axis} {other}: say which one you mean with {axis}=")
