@@ -34,7 +34,7 @@ def _multiply_add(variant: Variant, scratch: Pointer, rounds: Value) -> None:
 
 def _arithmetic_job(variant: Any, address: int, job: int, scratch: int) -> None:
     for i in range(_SCRATCH // 8):
-        pointer(scratch, np.int64)[i] = 0
+        pointer(scratch, np.int64)[i] = address  # zero, but the compiler cannot know it and drop the loop
     _multiply_add(variant, scratch, _ROUNDS)
 
 
