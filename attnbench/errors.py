@@ -12,6 +12,10 @@ class TooLargeError(InputError):
     """Work that does not fit in memory. The message gives the size that it needs."""
 
 
+class UnsupportedError(InputError):
+    """A kernel found, while preparing, that it cannot compute this problem. In a benchmark that is a skipped row."""
+
+
 class EmptyMaskError(InputError):
     """A mask that is well formed but has no entries."""
 
