@@ -14,7 +14,7 @@ TENSOR_FIELDS = [f"{name}{part}" for name in ("q", "k", "v", "out") for part in 
 CALL_FIELDS = [*TENSOR_FIELDS, "padding", "partials", "heads"]
 SHAPE_FIELDS = ["n", "d", "dv", "group", "head_count", "together", "partial_count", "partial_size", "prefetch"]
 # The addresses of a plan's arrays. Each job describes those that it uses.
-PLAN_FIELDS = ["bounds", "rows", "slots", "offsets", "keys", "pieces", "starts", "stops", "bits", "buffers"]
+PLAN_FIELDS = ["bounds", "rows", "slots", "offsets", "keys", "pieces", "starts", "stops", "bits", "fetch", "buffers"]
 ARGUMENTS = np.dtype(
     [(name, np.int64) for name in (*CALL_FIELDS, *SHAPE_FIELDS, *PLAN_FIELDS, "parts")]
     + [("score_scale", np.float64), ("out_scale", np.float64)]

@@ -17,7 +17,7 @@ from attnbench.memory import aligned_empty, require_memory
 from attnbench.problem.problem import Problem, Tensors
 
 _LEAST_SHARED = 30_000  # cycles of work for each thread; waking one for less loses time
-_CACHED_BYTES = 1 << 20  # of one head's K and V; more than this is prefetched
+_CACHED_BYTES = 1 << 20  # a problem whose K and V are smaller is never prefetched
 
 
 class _Launch(NamedTuple):
@@ -44,7 +44,7 @@ class Program:
         require_memory(size, "joining the pieces of long rows")
         borrowed = [problem.key_padding, aligned_empty((size,), np.uint8) if size else None, np.array(heads, np.int64)]
         together = problem.group if len(heads) == problem.heads else 1
-        prefetch = problem.n * (problem.d + problem.dv) * problem.dtype.stored.itemsize > _CACHED_BYTES
+        prefetch = units * problem.n * (problem.d + problem.dv) * problem.dtype.stored.itemsize > _CACHED_BYTES
         common = (
             *(field for x in tensors[:4] for field in (x.ctypes.data, *x.strides[:3])),  # type: ignore[attr-defined]
             *(0 if array is None else array.ctypes.data for array in borrowed),

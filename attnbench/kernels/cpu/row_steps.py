@@ -18,9 +18,8 @@ from attnbench.kernels.cpu.simd import (
     when,
 )
 from attnbench.kernels.cpu.variant import Variant, step
-from attnbench.kernels.cpu.vectors import Part, across, row_chunks, sum_each
+from attnbench.kernels.cpu.vectors import Part, across, prefetch_row, row_chunks, sum_each
 
-LEVEL = 2
 _CHUNK_SIZES = (8, 4, 2, 1)  # vectors held in registers during one pass over a row's keys
 
 
@@ -31,7 +30,12 @@ def _row(variant: Variant, base: Value, stride: Value, key: Value) -> Pointer:
 def _prefetch(variant: Variant, row: Pointer, parts: list[Part], elements: int) -> None:
     start = (row + parts[0][0]).view(I8)
     for offset in range(0, len(parts) * elements * variant.stored_bytes, CACHE_LINE):
-        start.prefetch(offset, LEVEL)
+        start.prefetch(offset, level=1)
+
+
+@step
+def fetch_row(variant: Variant, address: Value, length: Value) -> None:
+    prefetch_row(address, length * variant.stored_bytes)
 
 
 @step

@@ -16,6 +16,8 @@ from attnbench.kernels.cpu.variant import Variant, pointer
 _SEGMENT = 128  # keys
 _BATCH = 64  # a batch is closed once it has this many keys or segments
 _AHEAD = 64  # keys
+_ROWS_AHEAD = 4
+_FAR = 10 << 20  # bytes of one head's K and V; below this, prefetching every key costs more than it saves
 KEY_SLACK = _AHEAD  # `keys` must be readable this far past its end
 _PRODUCTS, _SCORES, _WEIGHTS, _TOPS, _KEPT, _SEGMENTS, _RUNNING, _LATEST = range(8)
 
@@ -29,7 +31,7 @@ def row_buffers(variant: Variant, d: int, dv: int) -> list[int]:
 def rows_job(variant: Any, address: int, job: int, scratch: int) -> None:
     """Item i is row `rows[i]` against `keys[offsets[i]:offsets[i + 1]]`.
 
-    It writes to the output, or to the partial `slots[i]` if that is >= 0.
+    It writes to the output, or to the partial `slots[i]` if that is >= 0. `fetch[0]` says whether keys are scattered.
     """
     args = arguments_at(address)
     share, d, dv, size = share_of(args, job), args.d, args.dv, variant.real_bytes
@@ -37,7 +39,8 @@ def rows_job(variant: Any, address: int, job: int, scratch: int) -> None:
     padded, buffers = pointer(share.padding, np.uint8), pointer(args.buffers, np.int64)
     products, scores, weights = scratch + buffers[_PRODUCTS], scratch + buffers[_SCORES], scratch + buffers[_WEIGHTS]
     tops, segments = scratch + buffers[_TOPS], pointer(scratch + buffers[_SEGMENTS], np.int64)
-    k, k_stride, v, v_stride, prefetch = share.k, args.k_row, share.v, args.v_row, args.prefetch != 0
+    k, k_stride, v, v_stride = share.k, args.k_row, share.v, args.v_row
+    prefetch = pointer(args.fetch, np.uint8)[0] != 0 and args.n * (d + dv) * variant.stored_bytes > _FAR
 
     item, entry = share.first, offsets[share.first]
     while item < share.end:
@@ -50,6 +53,14 @@ def rows_job(variant: Any, address: int, job: int, scratch: int) -> None:
                 for i in range(length):
                     pointer(key_list, np.int32)[count] = listed[i]
                     count += 1 - padded[listed[i]]
+            if args.prefetch and item + _ROWS_AHEAD < share.end:
+                later_row = rows[item + _ROWS_AHEAD]
+                steps.fetch_row(variant, share.q + later_row * args.q_row, d)
+                steps.fetch_row(variant, share.out + later_row * args.out_row, dv)
+                if not prefetch:  # where rows share most keys, the one that a row adds is usually its last
+                    newest = pointer(args.keys, np.int32)[max(offsets[item + _ROWS_AHEAD + 1] - 1, 0)]
+                    steps.fetch_row(variant, k + newest * k_stride, d)
+                    steps.fetch_row(variant, v + newest * v_stride, dv)
             query, keys = share.q + rows[item] * args.q_row, pointer(key_list, np.int32)
             into = products + batched * variant.width * size
             steps.multiply(variant, query, keys, count, k, k_stride, d, into, prefetch, v, v_stride)

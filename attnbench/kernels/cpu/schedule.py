@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from attnbench.kernels.cpu.costs import RowCosts, heights, row_costs, tile_costs
 from attnbench.kernels.cpu.partials import merge_job
 from attnbench.kernels.cpu.rows import KEY_SLACK, row_buffers, rows_job
-from attnbench.kernels.cpu.tile import tile_buffers, tile_job
+from attnbench.kernels.cpu.tile import FETCH_SCATTERED, FETCH_STREAMED, tile_buffers, tile_job
 from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.plan.division import Division, divide, loose_entries
 from attnbench.kernels.plan.pieces import cut
+from attnbench.kernels.plan.spans import find_spans, in_windows
 from attnbench.kernels.plan.windows import Windows, plan_windows, sample_windows
 from attnbench.masks.mask import Mask
 from attnbench.memory import require_memory
@@ -21,7 +22,9 @@ from attnbench.memory import require_memory
 _JOBS_PER_THREAD = 48  # the last job to finish then wastes about 1% of the time
 _LEAST_JOB = 8_000  # cycles
 _PIECES_PER_THREAD = 8  # a row or window that is more than one of these is cut
-_MIXING_GAIN = 1.08
+_STREAM = 128  # keys
+_STRETCH = 8192  # entries
+_MIXING_GAIN = 1.15
 
 
 class Work(NamedTuple):
@@ -61,22 +64,24 @@ def tile_schedule(mask: Mask, work: Work, height: int | None) -> Schedule:
 
 def best_schedule(mask: Mask, work: Work) -> Schedule:
     """Tiles, rows, or tiles for the dense part and rows for the rest: whichever the costs favour."""
-    by_rows = row_costs(work.variant, work.d, work.dv)
-    best: tuple[float, int, bool] = (by_rows.entry * mask.nnz + by_rows.row * mask.shape[0], 0, False)
+    nearby = find_spans(mask, in_windows(np.arange(mask.shape[0] // 2, mask.shape[0])[:16], 16)).key_counts[0]
+    by_rows = row_costs(work.variant, work.d, work.dv, nearby)
+    rows_cost = by_rows.entry * mask.nnz + by_rows.row * mask.shape[0]
+    best = (rows_cost, 0, False)
     for height in heights(work.variant):
         costs = tile_costs(replace(work.variant, lanes=height), work.d, work.dv)
-        fewest_keys = max(mask.nnz / height, np.count_nonzero(mask.key_degrees))
-        least = costs.key * fewest_keys + costs.window * mask.shape[0] / height
-        if least < best[0] or mask.nnz > 16 * mask.shape[0]:
+        if costs.key * mask.nnz / height + costs.window * mask.shape[0] / height < best[0]:  # at perfect fill
             tiled, mixed = _estimates(mask, work, height)
             best = min(best, (tiled, height, False), (_MIXING_GAIN * mixed, height, True))
     _, height, mix = best
     if not height:
         return row_schedule(mask, work)
     windows = plan_windows(mask, height)
-    if not mix:
+    if not mix and windows.fill > 0.9 * sample_windows(mask, height).fill:  # the sample was right
         return _assemble(mask, work, windows, None)
     division = _divide(windows, work)
+    if _MIXING_GAIN * division.costs.sum() > rows_cost:
+        return row_schedule(mask, work)
     return _assemble(mask, work, division.tiled(windows), loose_entries(windows, division))
 
 
@@ -132,15 +137,31 @@ def _tile_stage(windows: Windows, work: Work) -> Stage:
     position = keys_before[windows.offsets[pieces.item]] + pieces.first
     span = np.searchsorted(keys_before, position, side="right") - 1
     first_key = np.append(windows.starts, 0)[span] + position - keys_before[span]
+    spans = {"starts": windows.starts, "stops": windows.stops, "bits": windows.bits, "fetch": _fetch_reasons(windows)}
     arrays = {
         "rows": windows.rows[pieces.item],
         "pieces": np.stack([span, first_key, pieces.length], axis=1),
-        "starts": windows.starts,
-        "stops": windows.stops,
-        "bits": windows.bits,
+        **{
+            name: np.append(array, array.dtype.type(0)) for name, array in spans.items()
+        },  # an empty last window reads one more
     }
     buffers = tile_buffers(variant, work.d, work.dv)
     return Stage(tile_job, variant, arrays, buffers, costs.key * pieces.length + costs.window)
+
+
+def _fetch_reasons(windows: Windows) -> NDArray[np.uint8]:
+    """For each span: zero if it is short and the window before used its last key, so that it is likely cached."""
+    line = np.repeat(np.arange(len(windows.rows)) << 32, np.diff(windows.offsets))
+    last_before = line + windows.stops - 1 - (1 << 32)
+    holder = np.searchsorted(line + windows.stops, last_before, side="right")
+    fresh = (line + windows.starts)[holder] > last_before
+    return np.where(windows.stops - windows.starts >= _STREAM, FETCH_STREAMED, FETCH_SCATTERED * fresh).astype(np.uint8)
+
+
+def _is_scattered(keys: NDArray[np.int32]) -> bool:
+    """Whether rows use many keys that the rows just before them did not."""
+    stretches = [keys[first : first + _STRETCH] for first in range(0, len(keys), max(_STRETCH, len(keys) // 8))]
+    return sum(len(np.unique(stretch)) for stretch in stretches) > 0.35 * sum(map(len, stretches))
 
 
 def _row_stage(rows: NDArray[Any], offsets: NDArray[np.int64], keys: NDArray[np.int32], work: Work) -> Stage:
@@ -151,6 +172,7 @@ def _row_stage(rows: NDArray[Any], offsets: NDArray[np.int64], keys: NDArray[np.
         "rows": rows[pieces.item].astype(np.int32),
         "offsets": np.append(offsets[pieces.item] + pieces.first, offsets[-1]),
         "keys": np.concatenate([keys, np.zeros(KEY_SLACK, np.int32)]),
+        "fetch": np.array([_is_scattered(keys)], np.uint8),
     }
     buffers = row_buffers(work.variant, work.d, work.dv)
     return Stage(rows_job, work.variant, arrays, buffers, costs.entry * pieces.length + costs.row)

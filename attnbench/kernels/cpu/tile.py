@@ -1,121 +1,173 @@
-"""The tile kernel: a window of rows against blocks of its keys, with an online softmax."""
+"""The tile kernel: a window of rows against blocks of its keys, with an online softmax.
 
-from typing import Any
+A window's keys are listed, without the padded ones, one list ahead of the arithmetic. Rows that the next list will
+find outside the cache are fetched a few at a time while the current one is computed.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attnbench.kernels.cpu import tile_steps as steps
-from attnbench.kernels.cpu.arguments import arguments_at, share_of
+from attnbench.kernels.cpu.arguments import Share, arguments_at, share_of
 from attnbench.kernels.cpu.partials import partial_size
 from attnbench.kernels.cpu.tile_steps import KEY_MULTIPLE
-from attnbench.kernels.cpu.variant import Variant, pointer
+from attnbench.kernels.cpu.variant import Variant, inline, pointer
 
-_LISTED = 1536  # keys listed at a time
-BLOCK = 64
-_MOST_BLOCK = 128
+_BLOCK = 128  # keys
+_LIST = 8 * _BLOCK
 _ALIASING_STRIDE = 1024  # rows this far apart share a few of the cache's sets, and evict each other
-_QUERIES, _SUMS, _SCORES, _STATE, _LANE_ROWS, _K_ROWS, _V_ROWS, _BITS, _STAGED, _UNUSED_ROW = range(10)
+# Why a span's rows are not cached. The hardware prefetches a long span by itself, if its rows are adjacent.
+FETCH_SCATTERED, FETCH_STREAMED = 1, 2
+_QUERIES, _SUMS, _SCORES, _STATE, _LANE_ROWS, _LISTS, _WANTED, _STAGED, _UNUSED_ROW = range(9)
+_COLUMN = 8 * (_LIST + KEY_MULTIPLE)  # a list is three columns: rows of K, rows of V, and lane bits
 
 
 def tile_buffers(variant: Variant, d: int, dv: int) -> list[int]:
     """The bytes of each scratch buffer."""
-    row, listed = variant.lanes * variant.real_bytes, 8 * (_LISTED + _MOST_BLOCK)
+    row = variant.lanes * variant.real_bytes
     padded_d, padded_dv = d + variant.width, dv + 2 * variant.width
     return [
         padded_d * row,
         padded_dv * row,
-        _MOST_BLOCK * row,
+        _BLOCK * row,
         steps.STATE_ROWS * row,
         8 * variant.lanes,
-        *[listed] * 3,
-        _MOST_BLOCK * max(padded_d, padded_dv) * variant.real_bytes,
+        2 * 3 * _COLUMN,
+        16 * (_LIST + variant.lanes + 1),
+        _BLOCK * max(padded_d, padded_dv) * variant.real_bytes,
         partial_size(variant, dv),
     ]
 
 
+class _Cursor(NamedTuple):
+    """The next key to list, and how many of the item's keys are left."""
+
+    span: int
+    key: int
+    left: int
+
+
+@inline
+def _buffer(args: Any, scratch: int, which: int) -> int:
+    return scratch + pointer(args.buffers, np.int64)[which]
+
+
+@inline
+def _list_keys(
+    variant: Any, args: Any, share: Share, cursor: _Cursor, into: int, wanted_rows: int, wanted_count: int
+) -> tuple[_Cursor, int, int]:
+    starts, stops = pointer(args.starts, np.int32), pointer(args.stops, np.int32)
+    span_bits, fetch = pointer(args.bits, np.int64), pointer(args.fetch, np.uint8)
+    k_rows, v_rows = pointer(into, np.int64), pointer(into + _COLUMN, np.int64)
+    bits, padded = pointer(into + 2 * _COLUMN, np.int64), pointer(share.padding, np.uint8)
+    k_stride, v_stride, wanted = args.k_row, args.v_row, pointer(wanted_rows, np.int64)
+    span, key, left = cursor
+    count, stop, lanes_kept = 0, stops[span], span_bits[span]
+    reasons = args.prefetch * (FETCH_SCATTERED + FETCH_STREAMED * (k_stride != args.d * variant.stored_bytes))
+    is_wanted = fetch[span] & reasons
+    for _ in range(min(left, _LIST)):
+        if key == stop:
+            span += 1
+            key, stop, lanes_kept, is_wanted = starts[span], stops[span], span_bits[span], fetch[span] & reasons
+        k_row, v_row = share.k + key * k_stride, share.v + key * v_stride
+        k_rows[count], v_rows[count], bits[count] = k_row, v_row, lanes_kept
+        count += 1 - padded[key] if share.padding else 1
+        if is_wanted:
+            wanted[wanted_count], wanted[wanted_count + 1] = k_row, v_row
+            wanted_count += 2
+        key += 1
+    left -= min(left, _LIST)
+    while count % KEY_MULTIPLE:  # repeat a key in use: any other might hold NaN
+        k_rows[count], v_rows[count], bits[count] = k_rows[count - 1], v_rows[count - 1], 0
+        count += 1
+    return _Cursor(span, key, left), count, wanted_count
+
+
+@inline
+def _attend(variant: Any, args: Any, scratch: int, listed: int, length: int, wanted_count: int) -> None:
+    queries, sums = _buffer(args, scratch, _QUERIES), _buffer(args, scratch, _SUMS)
+    scores, state = _buffer(args, scratch, _SCORES), _buffer(args, scratch, _STATE)
+    staged, wanted = _buffer(args, scratch, _STAGED), _buffer(args, scratch, _WANTED)
+    every_lane, narrow, first = (2 << (variant.lanes - 1)) - 1, variant.stored_bytes < 4, 0
+    while first < length:
+        count = length - first
+        if count > _BLOCK:  # two halves beat a full block and a stub
+            count = _BLOCK if count >= 2 * _BLOCK else count // (2 * KEY_MULTIPLE) * KEY_MULTIPLE
+        at = listed + 8 * first
+        keys, values, bits = pointer(at, np.int64), pointer(at + _COLUMN, np.int64), pointer(at + 2 * _COLUMN, np.int64)
+        kept_by_all = every_lane
+        for i in range(count):
+            kept_by_all &= bits[i]
+        fetched, due = wanted_count * first // length, wanted_count * (first + count) // length
+        fetch = pointer(wanted + 8 * fetched, np.int64)
+        if narrow:
+            steps.stage_keys(variant, keys, count, args.d, staged)
+        steps.score(
+            variant, queries, keys, count, args.d, args.score_scale, bits, kept_by_all != every_lane, scores, state,
+            fetch, due - fetched,
+        )  # fmt: skip
+        steps.soften(variant, scores, count, state)
+        if narrow or args.v_row % _ALIASING_STRIDE == 0:
+            steps.stage_values(variant, values, count, args.dv, staged)
+        steps.blend(variant, scores, values, count, args.dv, sums, state)
+        first += count
+
+
+@inline
+def _address_rows(variant: Any, args: Any, item: int, base: int, stride: int, unused: int, into: int) -> None:
+    for lane in range(variant.lanes):
+        row = pointer(args.rows, np.int32)[item * variant.lanes + lane]
+        pointer(into, np.int64)[lane] = base + row * stride if row >= 0 else unused
+
+
 def tile_job(variant: Any, address: int, job: int, scratch: int) -> None:
-    """Item i is rows `rows[i]` against the keys that `pieces[i]` = (first span, first key, key count) picks from the
-    spans `starts`, `stops` and `bits`. It writes to the output, or to the partials from `slots[i]` on if that is >= 0.
+    """Item i is rows `rows[i]` against the keys that `pieces[i]`, a cursor, picks from `starts`, `stops` and `bits`.
+
+    It writes to the output, or to the partials from `slots[i]` on if that is >= 0.
     """
     args = arguments_at(address)
-    share, lanes, d, dv = share_of(args, job), variant.lanes, args.d, args.dv
-    rows, slots, pieces = pointer(args.rows, np.int32), pointer(args.slots, np.int32), pointer(args.pieces, np.int64)
-    starts, stops, span_bits = (
-        pointer(args.starts, np.int32),
-        pointer(args.stops, np.int32),
-        pointer(args.bits, np.int64),
-    )
-    padded, buffers = pointer(share.padding, np.uint8), pointer(args.buffers, np.int64)
-    queries, sums, scores = scratch + buffers[_QUERIES], scratch + buffers[_SUMS], scratch + buffers[_SCORES]
-    state, staged = scratch + buffers[_STATE], scratch + buffers[_STAGED]
-    lane_rows = pointer(scratch + buffers[_LANE_ROWS], np.int64)
-    k_list, v_list, bit_list = scratch + buffers[_K_ROWS], scratch + buffers[_V_ROWS], scratch + buffers[_BITS]
-    k_rows, v_rows, bits = pointer(k_list, np.int64), pointer(v_list, np.int64), pointer(bit_list, np.int64)
-    k_stride, v_stride, narrow = args.k_row, args.v_row, variant.stored_bytes < 4
-    every_lane = (2 << (lanes - 1)) - 1
-    most = _MOST_BLOCK if variant.pack > 1 or lanes * variant.real_bytes < 256 else BLOCK
+    share, pieces = share_of(args, job), pointer(args.pieces, np.int64)
+    sums, state = _buffer(args, scratch, _SUMS), _buffer(args, scratch, _STATE)
+    lane_rows, wanted = _buffer(args, scratch, _LANE_ROWS), _buffer(args, scratch, _WANTED)
+    listed = _buffer(args, scratch, _LISTS)
+    next_listed = listed + 3 * _COLUMN
 
-    for item in range(share.first, share.end):
-        for lane in range(lanes):
-            lane_rows[lane] = share.q + max(rows[item * lanes + lane], 0) * args.q_row
-        steps.start_window(variant, lane_rows, d, args.score_scale, queries, sums, dv, state)
+    item, length, opens, cursor = share.first - 1, 0, False, _Cursor(0, 0, 0)
+    while item < share.end:  # the first round only lists
+        closes = cursor.left == 0
+        next_item, next_length, wanted_count = item + closes, 0, 0
+        if next_item < share.end:
+            if closes:
+                cursor = _Cursor(pieces[3 * next_item], pieces[3 * next_item + 1], pieces[3 * next_item + 2])
+                if args.prefetch:
+                    _address_rows(variant, args, next_item, share.q, args.q_row, share.q, wanted)
+                    _address_rows(
+                        variant, args, next_item, share.out, args.out_row, share.out, wanted + 8 * variant.lanes
+                    )
+                    wanted_count = 2 * variant.lanes
+            cursor, next_length, wanted_count = _list_keys(
+                variant, args, share, cursor, next_listed, wanted, wanted_count
+            )
 
-        span, key, left = pieces[3 * item], pieces[3 * item + 1], pieces[3 * item + 2]
-        while left > 0:
-            listed = 0
-            while left > 0 and listed < _LISTED:
-                if key == stops[span]:
-                    span += 1
-                    key = starts[span]
-                end, lanes_kept = min(stops[span], key + left, key + _LISTED - listed), span_bits[span]
-                left -= end - key
-                while key < end:
-                    k_rows[listed], v_rows[listed] = share.k + key * k_stride, share.v + key * v_stride
-                    bits[listed] = lanes_kept
-                    listed += 1 - padded[key] if share.padding else 1
-                    key += 1
-            while listed % KEY_MULTIPLE:  # repeat a key in use: any other might hold NaN
-                k_rows[listed], v_rows[listed], bits[listed] = k_rows[listed - 1], v_rows[listed - 1], 0
-                listed += 1
-
-            first = 0
-            while first < listed:
-                count = listed - first
-                if count > most:  # two halves beat a full block and a stub
-                    count = most if count >= 2 * most else count // (2 * KEY_MULTIPLE) * KEY_MULTIPLE
-                keys, values = pointer(k_list + 8 * first, np.int64), pointer(v_list + 8 * first, np.int64)
-                kept_by_all = every_lane
-                for i in range(first, first + count):
-                    kept_by_all &= bits[i]
-                if narrow:
-                    steps.stage_keys(variant, keys, count, d, staged)
-                ahead = listed - first - count if args.prefetch else 0
-                block_bits, masked = pointer(bit_list + 8 * first, np.int64), kept_by_all != every_lane
-                steps.score(
-                    variant,
-                    queries,
-                    keys,
-                    values,
-                    block_bits,
-                    masked,
-                    count,
-                    ahead,
-                    d,
-                    dv,
-                    args.score_scale,
-                    scores,
-                    state,
+        if item >= share.first:
+            if opens:
+                _address_rows(variant, args, item, share.q, args.q_row, share.q, lane_rows)
+                queries = _buffer(args, scratch, _QUERIES)
+                steps.start_window(
+                    variant, pointer(lane_rows, np.int64), args.d, args.score_scale, queries, sums, args.dv, state
                 )
-                steps.soften(variant, scores, count, state)
-                if narrow or v_stride % _ALIASING_STRIDE == 0:
-                    steps.stage_values(variant, values, count, dv, staged)
-                steps.blend(variant, scores, values, count, dv, sums, state)
-                first += count
-
-        for lane in range(lanes):
-            row = rows[item * lanes + lane]
-            if slots[item] >= 0:
-                lane_rows[lane] = share.partials + (slots[item] + lane) * args.partial_size
-            else:
-                lane_rows[lane] = share.out + row * args.out_row if row >= 0 else scratch + buffers[_UNUSED_ROW]
-        steps.finish_window(variant, sums, state, lane_rows, slots[item] >= 0, dv, args.out_scale)
+            _attend(variant, args, scratch, listed, length, wanted_count)
+            if closes:
+                slot = pointer(args.slots, np.int32)[item]
+                if slot < 0:
+                    _address_rows(
+                        variant, args, item, share.out, args.out_row, _buffer(args, scratch, _UNUSED_ROW), lane_rows
+                    )
+                else:
+                    for lane in range(variant.lanes):
+                        pointer(lane_rows, np.int64)[lane] = share.partials + (slot + lane) * args.partial_size
+                steps.finish_window(
+                    variant, sums, state, pointer(lane_rows, np.int64), slot >= 0, args.dv, args.out_scale
+                )
+        item, length, opens, listed, next_listed = next_item, next_length, closes, next_listed, listed

@@ -32,17 +32,16 @@ from attnbench.kernels.cpu.simd import (
 from attnbench.kernels.cpu.variant import Variant, step
 from attnbench.kernels.cpu.vectors import exp2, prefetch_row, row_chunks, transpose
 
-UNROLL = 2
 KEY_MULTIPLE = 4  # a block's key count is padded to this
 # The running softmax of a window: one value a lane for each of these.
 _TOP, _TOTAL, _BLOCK_TOP, _OLD_WEIGHT, _BLOCK_WEIGHT = range(STATE_ROWS := 5)
 
 
-def _strip_sizes(variant: Variant, smallest: int) -> list[int]:
-    """How many keys or channels to take at once: enough sums to hide the latency, and all in registers."""
+def _strip_sizes(variant: Variant, most: int, least: int) -> list[int]:
+    """How many keys or channels to take at once: as many sums as the registers hold, then fewer for what is left."""
     vectors = variant.lanes // variant.width
-    most = min(8, (variant.cpu.registers - vectors - 1) // vectors) // 2 * 2
-    return [most, *(size for size in (4, 2, 1) if smallest <= size < most and (size != 2 or most == 6 or smallest > 1))]
+    first = min(most, (variant.cpu.registers - vectors - 1) // vectors) // 2 * 2
+    return [first, *(size for size in (4, 2, 1) if least <= size < first)]
 
 
 def _products(
@@ -51,7 +50,7 @@ def _products(
     """sums[i][vector] over `depth` positions of `factors(position)[i] * lanes[position]`: the innermost loop."""
     width, starts = variant.width, range(0, variant.lanes, variant.width)
     sums = [[Variable(variant.zeros()) for _ in starts] for _ in range(size)]
-    for position in loop(0, depth, unroll=UNROLL):
+    for position in loop(0, depth, unroll=2):
         vectors = [lanes.view(variant.word).load(position * variant.lanes + start, width) for start in starts]
         for row, factor in zip(sums, factors(position), strict=True):
             everywhere = spread(factor, width)
@@ -126,27 +125,24 @@ def score(
     variant: Variant,
     queries: Pointer,
     k_rows: Pointer,
-    v_rows: Pointer,
+    count: Value,
+    d: Value,
+    scale: Value,
     bits: Pointer,
     masked: Value,
-    count: Value,
-    ahead: Value,
-    d: Value,
-    dv: Value,
-    scale: Value,
     scores: Pointer,
     state: Pointer,
+    wanted_rows: Pointer,
+    wanted_count: Value,
 ) -> None:
-    """A block's scores in base 2, and their maximum. Meanwhile, fetch the `ahead` keys that follow the block."""
+    """A block's scores in base 2, and their maximum. Meanwhile, fetch the wanted rows at an even pace."""
     width, lanes = variant.width, variant.lanes
-    tops = state + _BLOCK_TOP * lanes
+    tops, pace = state + _BLOCK_TOP * lanes, (wanted_count << 16) // count
     for lane in range(0, lanes, width):
         tops[lane] = constant(variant.real, variant.lowest, width)
-    for first, size in strips(count, _strip_sizes(variant, smallest=2)):
-        with when(first < ahead):
-            for key in loop(count + first, count + first + size):
-                prefetch_row(k_rows[key], d * variant.stored_bytes)
-                prefetch_row(v_rows[key], dv * variant.stored_bytes)
+    for first, size in strips(count, _strip_sizes(variant, most=8, least=2)):
+        for row in loop(first * pace >> 16, (first + size) * pace >> 16):
+            prefetch_row(wanted_rows[row], d * variant.stored_bytes)
         keys = [Pointer(k_rows[first + i], variant.word) for i in range(size)]
         words = (d + variant.pack - 1) // variant.pack
         sums = _products(variant, queries, words, lambda at, keys=keys: [key[at] for key in keys], size, swap=True)
@@ -198,7 +194,7 @@ def blend(
 ) -> None:
     """Add a block's weighted values. The block is summed from zero, which keeps long rows accurate."""
     width, lanes = variant.width, variant.lanes
-    for first, size in strips(dv, _strip_sizes(variant, smallest=1)):
+    for first, size in strips(dv, _strip_sizes(variant, most=16 if lanes == width else 8, least=1)):
 
         def channels(word: Value, first: Value = first, size: int = size) -> list[Value]:
             row = Pointer(v_rows[word], variant.word) + first
