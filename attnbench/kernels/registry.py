@@ -21,8 +21,19 @@ _BUILT_IN: dict[Backend, dict[str, str]] = {
         "numba-rows": "cpu.kernels:ROWS",
         "numpy-flash": "blas.flash:NUMPY_FLASH",
         "numpy-dense": "blas.dense:NUMPY_DENSE",
+        "torch-sdpa": "peers.sdpa:CPU_SDPA",
+        "torch-flash": "peers.sdpa:CPU_FLASH",
+        "torch-flex": "peers.flex:CPU_FLEX",
+        "torch-sparse": "peers.sparse:CPU_SPARSE",
     },
-    "gpu": {},
+    "gpu": {
+        "torch-sdpa": "peers.sdpa:GPU_SDPA",
+        "torch-cudnn": "peers.sdpa:GPU_CUDNN",
+        "torch-flash": "peers.sdpa:GPU_FLASH",
+        "torch-efficient": "peers.sdpa:GPU_EFFICIENT",
+        "torch-flex": "peers.flex:GPU_FLEX",
+        "torch-sparse": "peers.sparse:GPU_SPARSE",
+    },
 }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -110,19 +110,24 @@ class Mask:
 
         `work` is about how many 8-byte numbers one temporary would hold if all rows were built at once.
         """
-        m, n = checked_shape(shape)
+        m = checked_shape(shape)[0]
         step = max(1, m * _BLOCK_WORK // max(work, 1))
         if step >= m:
             return build(0, m)
-        offsets, starts, stops, runs = np.zeros(m + 1, np.int64), [], [], 0
-        for first in range(0, m, step):
-            block = build(first, min(first + step, m))
-            offsets[first + 1 : first + 1 + step] = block.offsets[1:] + runs
-            starts.append(block.starts)
-            stops.append(block.stops)
-            runs += len(block.starts)
+        return cls.stack(build(first, min(first + step, m)) for first in range(0, m, step))
+
+    @classmethod
+    def stack(cls, masks: Iterable[Mask]) -> Mask:
+        """Masks of one width, each below the one before."""
+        offsets, starts, stops, runs = [np.zeros(1, np.int64)], [], [], 0
+        for mask in masks:
+            offsets.append(mask.offsets[1:] + runs)
+            starts.append(mask.starts)
+            stops.append(mask.stops)
+            runs += len(mask.starts)
             require_memory(8 * runs, f"a mask with over {runs:,} runs of keys")
-        return cls((m, n), offsets, np.concatenate(starts), np.concatenate(stops))
+        shape = sum(map(len, offsets)) - 1, mask.shape[1]
+        return cls(shape, np.concatenate(offsets), np.concatenate(starts), np.concatenate(stops))
 
     @classmethod
     def _from_flat(cls, shape: tuple[int, int], starts: NDArray[np.int64], stops: NDArray[Any]) -> Mask:

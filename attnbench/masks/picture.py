@@ -1,13 +1,14 @@
 """Pictures of a mask of any size, drawn from its runs."""
 
+from fractions import Fraction
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from attnbench.masks.cells import count_cells
 from attnbench.masks.mask import Mask
 
-_RUNS_AT_ONCE = 1 << 18
 _SHADES = np.array(list(" ░▒▓█"))
 _PAPER, _INK = np.array([255, 255, 255]), np.array([16, 42, 98])
 _FAINTEST = 0.25  # of a pixel with any entry, so that a lone one shows
@@ -17,21 +18,8 @@ def density_grid(mask: Mask, rows: int, columns: int) -> NDArray[np.float64]:
     """The share of each cell's pairs that the mask keeps. Where the mask is smaller than the grid, cells repeat."""
     m, n = mask.shape
     height, width = min(rows, m), min(columns, n)
-    row_edges, key_edges = -(-np.arange(height + 1) * m // height), -(-np.arange(width + 1) * n // width)
-    # A run is everything before its stop less everything before its start: whole cells, and part of one more.
-    ending, partly = np.zeros((2, height * (width + 1)))
-    for first in range(0, len(mask.starts), _RUNS_AT_ONCE):
-        runs = slice(first, first + _RUNS_AT_ONCE)
-        band = np.repeat(np.arange(height), np.diff(np.clip(mask.offsets[row_edges], runs.start, runs.stop)))
-        cells = slice(band[0] * (width + 1), (band[-1] + 1) * (width + 1))
-        for sign, keys in ((1, mask.stops[runs]), (-1, mask.starts[runs])):
-            column = keys * np.int64(width) // n
-            cell = (band - band[0]) * (width + 1) + column
-            ending[cells] += sign * np.bincount(cell, minlength=cells.stop - cells.start)
-            partly[cells] += sign * np.bincount(cell, keys - key_edges[column], cells.stop - cells.start)
-    whole = -np.cumsum(ending.reshape(height, -1), axis=1)[:, :-1]
-    kept = whole * np.diff(key_edges) + partly.reshape(height, -1)[:, :-1]
-    density = kept / np.outer(np.diff(row_edges), np.diff(key_edges))
+    kept, areas = count_cells(mask, Fraction(m, height), Fraction(n, width))
+    density = kept / areas
     return density[np.ix_(np.arange(rows) * height // rows, np.arange(columns) * width // columns)]
 
 

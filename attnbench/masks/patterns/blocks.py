@@ -1,9 +1,9 @@
 """Patterns made of square blocks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from attnbench.errors import InputError
 from attnbench.masks.mask import Mask
@@ -84,5 +84,5 @@ def _in_same_block(position: Any, key: Any, size: int) -> Any:
     return position // size == key // size
 
 
-def _in_chosen_block(position: Any, key: Any, chosen: NDArray[np.bool_], size: int, origin: int) -> Any:
-    return chosen[(position - origin) // size, key // size]
+def _in_chosen_block(position: Any, key: Any, chosen: Callable[[Any, Any], Any], size: int, origin: int) -> Any:
+    return chosen((position - origin) // size, key // size)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.errors import InputError
+from attnbench.masks.cells import lookup_rule
 from attnbench.masks.mask import Mask, Rule
 from attnbench.memory import require_memory
 
@@ -23,7 +24,7 @@ class Frame(NamedTuple):
         return np.arange(self.n - self.m, self.n)
 
     def rule(self, formula: Callable[..., Any], *arguments: Any) -> Rule:
-        """The rule `formula(position, key, *arguments)`. Arrays and masks among the arguments are its tables."""
+        """The rule `formula(position, key, *arguments)`. It gets a Mask among them as a function."""
         return partial(_bind, formula, self.n - self.m, arguments)
 
     def from_runs(self, runs_per_row: int, runs: Callable[[NDArray[np.int64]], tuple[Any, Any]]) -> Mask:
@@ -63,6 +64,8 @@ def one_of(required: bool = True, **choices: Any) -> None:
 def _bind(
     formula: Callable[..., Any], shift: int, arguments: tuple[Any, ...], convert: Callable[[NDArray[Any]], Any]
 ) -> Callable[[Any, Any], Any]:
-    dense = (x.to_dense() if isinstance(x, Mask) else x for x in arguments)
-    values = tuple(convert(x) if isinstance(x, np.ndarray) else x for x in dense)
+    values = tuple(
+        lookup_rule(x, convert) if isinstance(x, Mask) else convert(x) if isinstance(x, np.ndarray) else x
+        for x in arguments
+    )
     return lambda query, key: formula(query + shift, key, *values)

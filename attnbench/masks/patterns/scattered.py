@@ -1,7 +1,11 @@
 """Patterns whose entries are drawn at random."""
 
+from copy import copy
+from functools import partial
+
 import numpy as np
 
+from attnbench.masks.cells import lookup_rule
 from attnbench.masks.mask import Mask
 from attnbench.masks.patterns.bands import dense
 from attnbench.masks.patterns.frame import Frame, one_of
@@ -11,7 +15,7 @@ from attnbench.memory import require_memory
 def random(frame: Frame, density: float | None = None, sparsity: float | None = None, seed: int = 0) -> Mask:
     one_of(density=density, sparsity=sparsity)
     share = 1 - (sparsity or 0) if density is None else density
-    return sample(dense(frame), round(share * frame.m * frame.n), seed)
+    return _with_lookup(sample(dense(frame), round(share * frame.m * frame.n), seed))
 
 
 def powerlaw(frame: Frame, degree: int = 16, exponent: float = 0.7, seed: int = 0) -> Mask:
@@ -22,7 +26,8 @@ def powerlaw(frame: Frame, degree: int = 16, exponent: float = 0.7, seed: int = 
     weights = rng.permutation(np.arange(1.0, frame.n + 1) ** -exponent)
     ends = np.repeat(np.arange(frame.n, dtype=np.int32), rng.multinomial(2 * edges, weights / weights.sum()))
     rng.shuffle(ends)
-    return Mask.from_entries((frame.n, frame.n), ends, ends[::-1]).slice_rows(frame.n - frame.m, frame.n)
+    graph = Mask.from_entries((frame.n, frame.n), ends, ends[::-1])
+    return _with_lookup(graph.slice_rows(frame.n - frame.m, frame.n))
 
 
 def sample(allowed: Mask, count: int, seed: int) -> Mask:
@@ -42,3 +47,9 @@ def sample(allowed: Mask, count: int, seed: int) -> Mask:
         return Mask.from_entries(part.shape, part.run_rows()[run], part.stops[run] - (ends[run] - ranks))
 
     return Mask.from_row_blocks(allowed.shape, count, build)
+
+
+def _with_lookup(mask: Mask) -> Mask:
+    """So that the other terms of a composed pattern keep their formulas."""
+    mask.rule = partial(lookup_rule, copy(mask))  # a copy shares the arrays, and makes no reference cycle
+    return mask

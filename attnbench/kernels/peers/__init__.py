@@ -1,0 +1,1 @@
+"""PyTorch's kernels. Only `prepare` imports PyTorch, which takes seconds."""
