@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import lru_cache
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -64,9 +65,11 @@ def prepare(
     (batch, heads, m, d), (_, kv_heads, n, dv) = q4.shape, v4.shape
     if k4.shape != (batch, kv_heads, n, d) or len(v4) != batch or 0 in (*q4.shape, *v4.shape):
         raise InputError(
-            "q, k and v must be (batch, heads, m, d), (batch, kv_heads, n, d) and (batch, kv_heads, n, dv), none empty, "
-            f"not {', '.join(str(x.shape) for x in arrays)}"
+            "q, k and v must be (batch, heads, m, d), (batch, kv_heads, n, d) and (batch, kv_heads, n, dv), "
+            f"none empty, not {', '.join(str(x.shape) for x in arrays)}"
         )
+    if not isinstance(scale, Real | None) or not isinstance(threads, Integral | None):
+        raise InputError(f"scale must be a number and threads a whole number, not {scale!r} and {threads!r}")
     problem = Problem(
         _masks(mask, (m, n), causal),
         batch,
@@ -76,7 +79,7 @@ def prepare(
         dv,
         dtype_of(q4),
         d**-0.5 if scale is None else float(scale),
-        usable_cores() if threads is None else threads,
+        usable_cores() if threads is None else int(threads),
         None if key_padding is None else _padding(key_padding),
     )
     chosen = _kernel(kernel, backend, problem, kernel_args or {})
@@ -137,7 +140,7 @@ def _masks(given: Any, shape: tuple[int, int], causal: bool) -> tuple[Mask, ...]
         if id(source) in loaded:
             continue
         if source is None or (isinstance(source, str) and not names_file(source)):
-            mask = _pattern(source or "dense", shape)
+            mask = _pattern("dense" if source is None else source, shape)
         else:
             mask = load_mask(source, shape=shape)
         if mask.shape != shape:

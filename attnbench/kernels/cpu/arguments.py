@@ -1,25 +1,61 @@
 """The block of memory through which Python hands a problem and a plan to a compiled job."""
 
+import math
+import struct
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
 from attnbench.kernels.cpu.variant import inline, pointer
+from attnbench.problem.problem import Tensors
 
-# Each tensor is its address and three strides in bytes.
-TENSOR_FIELDS = [f"{name}{part}" for name in ("q", "k", "v", "out") for part in ("", "_batch", "_head", "_row")]
-CALL_FIELDS = [*TENSOR_FIELDS, "padding", "partials", "heads"]
-SHAPE_FIELDS = ["n", "d", "dv", "group", "head_count", "together", "partial_count", "partial_size", "prefetch"]
+# Each tensor is its address and its strides in bytes, the last of which is not used.
+_TENSORS = [name + part for name in ("q", "k", "v", "out") for part in ("", "_batch", "_head", "_row", "_channel")]
+_SCALES = ["score_scale", "out_scale"]
+_OF_CALL = [*_TENSORS, "padding", "partials", *_SCALES]
 # The addresses of a plan's arrays. Each job describes those that it uses.
-PLAN_FIELDS = ["bounds", "rows", "slots", "offsets", "keys", "pieces", "starts", "stops", "bits", "fetch", "buffers"]
-ARGUMENTS = np.dtype(
-    [(name, np.int64) for name in (*CALL_FIELDS, *SHAPE_FIELDS, *PLAN_FIELDS, "parts")]
-    + [("score_scale", np.float64), ("out_scale", np.float64)]
+_PLAN_ARRAYS = [
+    "heads",
+    "bounds",
+    "rows",
+    "slots",
+    "offsets",
+    "keys",
+    "pieces",
+    "starts",
+    "stops",
+    "bits",
+    "fetch",
+    "buffers",
+]
+_SIZES = ["n", "d", "dv", "group", "head_count", "together", "parts", "partial_count", "partial_size", "prefetch"]
+_RECORD = numba.from_dtype(
+    np.dtype([(name, "f8" if name in _SCALES else "i8") for name in _OF_CALL + _PLAN_ARRAYS + _SIZES])
 )
-_RECORD = numba.from_dtype(ARGUMENTS)
+_pack_call = struct.Struct("".join("d" if name in _SCALES else "q" for name in _OF_CALL)).pack
+
+
+def call_fields(tensors: Tensors, padding: NDArray[Any] | None, partials: NDArray[Any] | None, scale: float) -> bytes:
+    """The first part of the block, which changes from call to call."""
+    q, k, v, out, scales = tensors
+    return _pack_call(
+        *(q.ctypes.data, *q.strides, k.ctypes.data, *k.strides, v.ctypes.data, *v.strides),
+        *(out.ctypes.data, *out.strides),
+        0 if padding is None else padding.ctypes.data,
+        0 if partials is None else partials.ctypes.data,
+        scale * scales.q * scales.k / math.log(2),
+        scales.v / scales.out,
+    )
+
+
+def plan_fields(arrays: dict[str, NDArray[Any]], **sizes: int) -> bytes:
+    """The rest of the block."""
+    addresses = [arrays[name].ctypes.data if name in arrays else 0 for name in _PLAN_ARRAYS]
+    return np.array([*addresses, *(sizes[name] for name in _SIZES)], np.int64).tobytes()
 
 
 @intrinsic

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from attnbench.kernels.cpu.variant import Variant
 
-_NEARBY_BYTES = 64 << 10
+_FIRST_CACHE = 64 << 10
+_FURTHER = ((1 << 20, 1.0), (8 << 20, 1.6), (math.inf, 3.0))  # bytes, and the cost of a load from that far
 
 
 class TileCosts(NamedTuple):
@@ -32,9 +33,11 @@ def tile_costs(variant: Variant, d: int, dv: int) -> TileCosts:
     return TileCosts(key=products + 6 * vectors + staging + 9, window=9 * vectors * channels + 400)
 
 
-def row_costs(variant: Variant, d: int, dv: int, nearby_keys: float = math.inf) -> RowCosts:
-    """`nearby_keys` is how many keys a few adjacent rows use. If they stay in the first cache, loads are cheap."""
+def row_costs(variant: Variant, d: int, dv: int, nearby_keys: int | None = None) -> RowCosts:
+    """`nearby_keys` is how many keys a few adjacent rows use, which says what cache they are read from."""
     vectors = -(-d // variant.width) + -(-dv // variant.width)
-    cached = nearby_keys * (d + dv) * variant.stored_bytes <= _NEARBY_BYTES
-    each = 0.9 if cached else 0.6 + 0.2 * min(variant.stored_bytes, 4)
-    return RowCosts(entry=4 + each * vectors, row=50 + 6 * vectors, partial=50 + 25 * vectors)
+    each = 0.3 + 0.3 * min(variant.stored_bytes, 4)
+    if nearby_keys is not None:
+        size = nearby_keys * (d + dv) * variant.stored_bytes
+        each = 0.55 if size <= _FIRST_CACHE else each * next(cost for most, cost in _FURTHER if size <= most)
+    return RowCosts(entry=6.5 + each * vectors, row=40 + 4 * vectors, partial=50 + 25 * vectors)

@@ -1,16 +1,16 @@
 """`auto`, `numba-tile` and `numba-rows`: the same machinery under three schedules."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from attnbench.errors import InputError
-from attnbench.kernels.cpu import schedule
+from attnbench.kernels.cpu import choice
 from attnbench.kernels.cpu.costs import heights, row_costs
 from attnbench.kernels.cpu.launch import Program
 from attnbench.kernels.cpu.schedule import Schedule, Work
 from attnbench.kernels.cpu.variant import variant_for
+from attnbench.kernels.plan.groups import fold_groups
 from attnbench.kernels.protocol import Kernel, Prepared
 from attnbench.masks.mask import Mask
 from attnbench.memory import available_memory, format_bytes
@@ -25,26 +25,36 @@ class _NumbaKernel(Kernel):
     def schedule(self, mask: Mask, work: Work, **tuning: Any) -> Schedule: ...
 
     def prepare(self, problem: Problem, tensors: Tensors, **tuning: Any) -> Prepared:
-        calls: list[Callable[[], None]] = []
-        details = {}
-        for mask, heads in problem.heads_by_mask.items():
-            sizes = problem.d, problem.dv, problem.batch * len(heads), problem.threads
-            key = self.name, problem.dtype.name, sizes, *tuning.items()
-            program = mask.cached(key, partial(self._program, mask, problem.dtype.name, sizes, tuning))
-            calls += program.bind(problem, tensors, heads)
-            details[program.detail] = None
+        out = tensors.out
+        problem, tensors = fold_groups(problem, tensors)
+        sizes = (
+            problem.dtype.name,
+            problem.d,
+            problem.dv,
+            problem.batch,
+            problem.heads,
+            problem.kv_heads,
+            problem.threads,
+        )
+        programs = [
+            mask.cached(
+                (self.name, sizes, *heads, *tuning.items()), partial(self._program, problem, mask, heads, tuning)
+            )
+            for mask, heads in problem.heads_by_mask.items()
+        ]
+        runs = [program.bind(problem, tensors) for program in programs]
 
         def call() -> Any:
-            for launch in calls:
-                launch()
-            return tensors.out
+            for run in runs:
+                run()
+            return out
 
-        return Prepared(call, next(iter(details)) if len(details) == 1 else "a plan for each head")
+        return Prepared(call, programs[0].detail if len(programs) == 1 else "a plan for each mask")
 
-    def _program(self, mask: Mask, dtype: str, sizes: tuple[int, ...], tuning: dict[str, Any]) -> Program:
-        work = Work(variant_for(dtype), *sizes)
+    def _program(self, problem: Problem, mask: Mask, heads: list[int], tuning: dict[str, Any]) -> Program:
+        work = Work(variant_for(problem.dtype.name), problem.d, problem.dv, problem.batch * len(heads), problem.threads)
         with stage("plan"):
-            return Program(self.schedule(mask, work, **tuning), work)
+            return Program(self.schedule(mask, work, **tuning), work, problem, heads)
 
 
 class _Auto(_NumbaKernel):
@@ -52,7 +62,7 @@ class _Auto(_NumbaKernel):
     summary = "picks tiles, rows or both from the mask's structure"
 
     def schedule(self, mask: Mask, work: Work, **tuning: Any) -> Schedule:
-        return schedule.best_schedule(mask, work)
+        return choice.best_schedule(mask, work)
 
 
 class _Tile(_NumbaKernel):
@@ -64,7 +74,7 @@ class _Tile(_NumbaKernel):
         height, allowed = tuning.get("tile"), heights(work.variant)
         if height is not None and height not in allowed:
             raise InputError(f"tile must be one of {allowed} for {work.variant.dtype} on this CPU, not {height!r}")
-        return schedule.tile_schedule(mask, work, height and int(height))
+        return choice.tile_schedule(mask, work, height and int(height))
 
 
 class _Rows(_NumbaKernel):
@@ -79,7 +89,7 @@ class _Rows(_NumbaKernel):
         return "it would take minutes on this many entries" if cycles > _PATIENCE * problem.threads else None
 
     def schedule(self, mask: Mask, work: Work, **tuning: Any) -> Schedule:
-        return schedule.row_schedule(mask, work)
+        return choice.row_schedule(mask, work)
 
 
 AUTO, TILE, ROWS = _Auto(), _Tile(), _Rows()

@@ -1,13 +1,12 @@
-"""Binding a schedule to tensors, and running it."""
+"""Compiling a schedule, and running it on tensors."""
 
-import math
+from array import array
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnbench.kernels.cpu.arguments import ARGUMENTS, PLAN_FIELDS
+from attnbench.kernels.cpu.arguments import call_fields, plan_fields
 from attnbench.kernels.cpu.partials import partial_size
 from attnbench.kernels.cpu.pool import run_jobs
 from attnbench.kernels.cpu.schedule import Schedule, Stage, Work, job_bounds
@@ -22,50 +21,49 @@ _CACHED_BYTES = 1 << 20  # a problem whose K and V are smaller is never prefetch
 
 class _Launch(NamedTuple):
     function: int
-    plan: tuple[int, ...]  # PLAN_FIELDS
-    parts: int
+    fields: bytes
+    jobs: int
     threads: int
     scratch_size: int
-    arrays: dict[str, Any]  # keeps the plan's memory alive
+    arrays: dict[str, Any]  # `fields` holds only their addresses
 
 
 class Program:
-    """A schedule with its jobs compiled. It holds no tensors, so it is kept with the mask."""
+    """A compiled schedule for some heads of a problem. It holds no tensors, so it is kept with the mask."""
 
-    def __init__(self, schedule: Schedule, work: Work) -> None:
+    def __init__(self, schedule: Schedule, work: Work, problem: Problem, heads: list[int]) -> None:
+        sizes = {
+            "n": problem.n,
+            "d": work.d,
+            "dv": work.dv,
+            "group": problem.group,
+            "head_count": len(heads),
+            "together": problem.group if len(heads) == problem.heads else 1,
+            "partial_count": schedule.partial_count,
+            "partial_size": partial_size(work.variant, work.dv),
+            "prefetch": work.units * problem.n * (work.d + work.dv) * work.variant.stored_bytes > _CACHED_BYTES,
+        }
         self.detail = schedule.detail
-        self._partial_count, self._partial_size = schedule.partial_count, partial_size(work.variant, work.dv)
-        self._launches = [_compile(stage, work) for stage in schedule.stages]
+        self._partial_bytes = work.units * sizes["partial_count"] * sizes["partial_size"]
+        self._launches = [_compile(stage, work, heads, sizes) for stage in schedule.stages]
 
-    def bind(self, problem: Problem, tensors: Tensors, heads: list[int]) -> list[Callable[[], None]]:
-        """The calls, to be made in order, that compute these heads."""
-        units, scales = problem.batch * len(heads), tensors.scales
-        size = units * self._partial_count * self._partial_size
-        require_memory(size, "joining the pieces of long rows")
-        borrowed = [problem.key_padding, aligned_empty((size,), np.uint8) if size else None, np.array(heads, np.int64)]
-        together = problem.group if len(heads) == problem.heads else 1
-        prefetch = units * problem.n * (problem.d + problem.dv) * problem.dtype.stored.itemsize > _CACHED_BYTES
-        common = (
-            *(field for x in tensors[:4] for field in (x.ctypes.data, *x.strides[:3])),  # type: ignore[attr-defined]
-            *(0 if array is None else array.ctypes.data for array in borrowed),
-            *(problem.n, problem.d, problem.dv, problem.group, len(heads), together),
-            *(self._partial_count, self._partial_size, prefetch),
-        )
-        factors = problem.scale * scales.q * scales.k * math.log2(math.e), scales.v / scales.out
-        calls: list[Callable[[], None]] = []
-        for launch in self._launches:
-            block = np.array((*common, *launch.plan, launch.parts, *factors), ARGUMENTS)
-            jobs = units * launch.parts
-            call = partial(run_jobs, launch.function, block.ctypes.data, jobs, launch.threads, launch.scratch_size)
-            call.memory = block, borrowed, tensors, launch  # type: ignore[attr-defined]  # the job has only addresses
-            calls.append(call)
-        return calls
+    def bind(self, problem: Problem, tensors: Tensors) -> Callable[[], None]:
+        require_memory(self._partial_bytes, "joining the pieces of rows")
+        partials = aligned_empty((self._partial_bytes,), np.uint8) if self._partial_bytes else None
+        fields = call_fields(tensors, problem.key_padding, partials, problem.scale)
+        blocks = [(launch, array("q", fields + launch.fields)) for launch in self._launches]
+
+        def run(_keep_alive: Any = (problem, tensors, partials)) -> None:  # the blocks hold only addresses
+            for launch, block in blocks:
+                run_jobs(launch.function, block.buffer_info()[0], launch.jobs, launch.threads, launch.scratch_size)
+
+        return run
 
 
-def _compile(stage: Stage, work: Work) -> _Launch:
+def _compile(stage: Stage, work: Work, heads: list[int], sizes: dict[str, int]) -> _Launch:
+    bounds = job_bounds(stage.costs, work)
     places = np.cumsum([0, *(-(-size // CACHE_LINE) * CACHE_LINE for size in stage.buffers)])
-    arrays = stage.arrays | {"bounds": job_bounds(stage.costs, work), "buffers": places}
-    plan = tuple(arrays[name].ctypes.data if name in arrays else 0 for name in PLAN_FIELDS)
-    threads = int(np.clip(stage.costs.sum() * work.units // _LEAST_SHARED, 1, work.threads))
-    function = compile_job(stage.job, stage.variant).address
-    return _Launch(function, plan, len(arrays["bounds"]) - 1, threads, int(places[-1]), arrays)
+    arrays = stage.arrays | {"heads": np.array(heads, np.int64), "bounds": bounds, "buffers": places}
+    parts, threads = len(bounds) - 1, int(np.clip(stage.costs.sum() * work.units // _LEAST_SHARED, 1, work.threads))
+    function, fields = compile_job(stage.job, stage.variant).address, plan_fields(arrays, parts=parts, **sizes)
+    return _Launch(function, fields, work.units * parts, threads, int(places[-1]), arrays)

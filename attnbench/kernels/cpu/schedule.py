@@ -1,4 +1,4 @@
-"""Sharing one mask between the tile and row kernels, and cutting each one's work into even jobs."""
+"""Turning a plan into stages of even jobs for the tile kernel, the row kernel and the merge."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,24 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnbench.kernels.cpu.costs import RowCosts, heights, row_costs, tile_costs
+from attnbench.kernels.cpu.costs import RowCosts, row_costs, tile_costs
 from attnbench.kernels.cpu.partials import merge_job
 from attnbench.kernels.cpu.rows import KEY_SLACK, row_buffers, rows_job
-from attnbench.kernels.cpu.tile import FETCH_SCATTERED, FETCH_STREAMED, tile_buffers, tile_job
+from attnbench.kernels.cpu.tile import FETCH_LONG, FETCH_NEW, tile_buffers, tile_job
 from attnbench.kernels.cpu.variant import Variant
-from attnbench.kernels.plan.division import Division, divide, loose_entries
 from attnbench.kernels.plan.pieces import cut
-from attnbench.kernels.plan.spans import find_spans, in_windows
-from attnbench.kernels.plan.windows import Windows, plan_windows, sample_windows
-from attnbench.masks.mask import Mask
+from attnbench.kernels.plan.windows import Windows
 from attnbench.memory import require_memory
 
 _JOBS_PER_THREAD = 48  # the last job to finish then wastes about 1% of the time
 _LEAST_JOB = 8_000  # cycles
 _PIECES_PER_THREAD = 8  # a row or window that is more than one of these is cut
-_STREAM = 128  # keys
+_LONG_SPAN = 128  # keys
 _STRETCH = 8192  # entries
-_MIXING_GAIN = 1.15
 
 
 class Work(NamedTuple):
@@ -53,52 +49,7 @@ class Schedule(NamedTuple):
     detail: str
 
 
-def row_schedule(mask: Mask, work: Work) -> Schedule:
-    return _assemble(mask, work, None, (np.arange(mask.shape[0]), *mask.csr()))
-
-
-def tile_schedule(mask: Mask, work: Work, height: int | None) -> Schedule:
-    height = height or min(heights(work.variant), key=lambda height: _estimates(mask, work, height)[0])
-    return _assemble(mask, work, plan_windows(mask, height), None)
-
-
-def best_schedule(mask: Mask, work: Work) -> Schedule:
-    """Tiles, rows, or tiles for the dense part and rows for the rest: whichever the costs favour."""
-    nearby = find_spans(mask, in_windows(np.arange(mask.shape[0] // 2, mask.shape[0])[:16], 16)).key_counts[0]
-    by_rows = row_costs(work.variant, work.d, work.dv, nearby)
-    rows_cost = by_rows.entry * mask.nnz + by_rows.row * mask.shape[0]
-    best = (rows_cost, 0, False)
-    for height in heights(work.variant):
-        costs = tile_costs(replace(work.variant, lanes=height), work.d, work.dv)
-        if costs.key * mask.nnz / height + costs.window * mask.shape[0] / height < best[0]:  # at perfect fill
-            tiled, mixed = _estimates(mask, work, height)
-            best = min(best, (tiled, height, False), (_MIXING_GAIN * mixed, height, True))
-    _, height, mix = best
-    if not height:
-        return row_schedule(mask, work)
-    windows = plan_windows(mask, height)
-    if not mix and windows.fill > 0.9 * sample_windows(mask, height).fill:  # the sample was right
-        return _assemble(mask, work, windows, None)
-    division = _divide(windows, work)
-    if _MIXING_GAIN * division.costs.sum() > rows_cost:
-        return row_schedule(mask, work)
-    return _assemble(mask, work, division.tiled(windows), loose_entries(windows, division))
-
-
-def _divide(windows: Windows, work: Work) -> Division:
-    tile = tile_costs(replace(work.variant, lanes=windows.rows.shape[1]), work.d, work.dv)
-    return divide(windows, tile.key, tile.window, *row_costs(work.variant, work.d, work.dv))
-
-
-def _estimates(mask: Mask, work: Work, height: int) -> tuple[float, float]:
-    """The cost of tiles alone, and of the best mix."""
-    windows, weights, _ = sample_windows(mask, height)
-    costs = tile_costs(replace(work.variant, lanes=height), work.d, work.dv)
-    tiled = costs.key * (weights @ windows.key_counts) + costs.window * -(-mask.shape[0] // height)
-    return float(tiled), float(weights @ _divide(windows, work).costs)
-
-
-def _assemble(mask: Mask, work: Work, windows: Windows | None, listed: tuple[NDArray[Any], ...] | None) -> Schedule:
+def assemble(work: Work, windows: Windows | None, listed: tuple[NDArray[Any], ...] | None) -> Schedule:
     """`listed` is (rows, offsets, keys). A row that ends up in more than one piece goes through partials."""
     stages, names = [], []
     if windows is not None and len(windows.rows):
@@ -106,7 +57,7 @@ def _assemble(mask: Mask, work: Work, windows: Windows | None, listed: tuple[NDA
         names.append(f"numba-tile, {windows.rows.shape[1]} rows, fill {windows.fill:.2f}")
     if listed is not None and len(listed[0]):
         stages.append(_row_stage(*listed, work))
-        names.append(f"numba-rows for {len(listed[2]) / mask.nnz:.0%}" if names else "numba-rows")
+        names.append("numba-rows")
 
     item_rows = [stage.arrays["rows"].reshape(len(stage.costs), -1) for stage in stages]
     pieces = np.bincount(np.concatenate([rows.ravel() for rows in item_rows]) + 1)
@@ -141,9 +92,8 @@ def _tile_stage(windows: Windows, work: Work) -> Stage:
     arrays = {
         "rows": windows.rows[pieces.item],
         "pieces": np.stack([span, first_key, pieces.length], axis=1),
-        **{
-            name: np.append(array, array.dtype.type(0)) for name, array in spans.items()
-        },  # an empty last window reads one more
+        # A window with no keys may point one past the last span.
+        **{name: np.append(array, array.dtype.type(0)) for name, array in spans.items()},
     }
     buffers = tile_buffers(variant, work.d, work.dv)
     return Stage(tile_job, variant, arrays, buffers, costs.key * pieces.length + costs.window)
@@ -155,7 +105,7 @@ def _fetch_reasons(windows: Windows) -> NDArray[np.uint8]:
     last_before = line + windows.stops - 1 - (1 << 32)
     holder = np.searchsorted(line + windows.stops, last_before, side="right")
     fresh = (line + windows.starts)[holder] > last_before
-    return np.where(windows.stops - windows.starts >= _STREAM, FETCH_STREAMED, FETCH_SCATTERED * fresh).astype(np.uint8)
+    return np.where(fresh, FETCH_NEW, FETCH_LONG * (windows.stops - windows.starts >= _LONG_SPAN)).astype(np.uint8)
 
 
 def _is_scattered(keys: NDArray[np.int32]) -> bool:

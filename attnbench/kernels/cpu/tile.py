@@ -17,8 +17,8 @@ from attnbench.kernels.cpu.variant import Variant, inline, pointer
 _BLOCK = 128  # keys
 _LIST = 8 * _BLOCK
 _ALIASING_STRIDE = 1024  # rows this far apart share a few of the cache's sets, and evict each other
-# Why a span's rows are not cached. The hardware prefetches a long span by itself, if its rows are adjacent.
-FETCH_SCATTERED, FETCH_STREAMED = 1, 2
+# Why a span's rows are not in a near cache. The hardware streams a long one back in, if its rows are adjacent.
+FETCH_NEW, FETCH_LONG = 1, 2
 _QUERIES, _SUMS, _SCORES, _STATE, _LANE_ROWS, _LISTS, _WANTED, _STAGED, _UNUSED_ROW = range(9)
 _COLUMN = 8 * (_LIST + KEY_MULTIPLE)  # a list is three columns: rows of K, rows of V, and lane bits
 
@@ -64,7 +64,7 @@ def _list_keys(
     k_stride, v_stride, wanted = args.k_row, args.v_row, pointer(wanted_rows, np.int64)
     span, key, left = cursor
     count, stop, lanes_kept = 0, stops[span], span_bits[span]
-    reasons = args.prefetch * (FETCH_SCATTERED + FETCH_STREAMED * (k_stride != args.d * variant.stored_bytes))
+    reasons = args.prefetch * (FETCH_NEW + FETCH_LONG * (k_stride != args.d * variant.stored_bytes))
     is_wanted = fetch[span] & reasons
     for _ in range(min(left, _LIST)):
         if key == stop:
@@ -121,53 +121,52 @@ def _address_rows(variant: Any, args: Any, item: int, base: int, stride: int, un
         pointer(into, np.int64)[lane] = base + row * stride if row >= 0 else unused
 
 
+@inline
+def _open(variant: Any, args: Any, share: Share, scratch: int, item: int) -> None:
+    rows, queries = _buffer(args, scratch, _LANE_ROWS), _buffer(args, scratch, _QUERIES)
+    sums, state = _buffer(args, scratch, _SUMS), _buffer(args, scratch, _STATE)
+    _address_rows(variant, args, item, share.q, args.q_row, share.q, rows)
+    steps.start_window(variant, pointer(rows, np.int64), args.d, args.score_scale, queries, sums, args.dv, state)
+
+
+@inline
+def _close(variant: Any, args: Any, share: Share, scratch: int, item: int) -> None:
+    rows, slot = _buffer(args, scratch, _LANE_ROWS), pointer(args.slots, np.int32)[item]
+    sums, state = _buffer(args, scratch, _SUMS), _buffer(args, scratch, _STATE)
+    if slot < 0:
+        _address_rows(variant, args, item, share.out, args.out_row, _buffer(args, scratch, _UNUSED_ROW), rows)
+    else:
+        for lane in range(variant.lanes):
+            pointer(rows, np.int64)[lane] = share.partials + (slot + lane) * args.partial_size
+    steps.finish_window(variant, sums, state, pointer(rows, np.int64), slot >= 0, args.dv, args.out_scale)
+
+
 def tile_job(variant: Any, address: int, job: int, scratch: int) -> None:
-    """Item i is rows `rows[i]` against the keys that `pieces[i]`, a cursor, picks from `starts`, `stops` and `bits`.
+    """Item i is rows `rows[i]` against the keys that `pieces[i]`, a cursor, picks from the spans' arrays.
 
     It writes to the output, or to the partials from `slots[i]` on if that is >= 0.
     """
     args = arguments_at(address)
-    share, pieces = share_of(args, job), pointer(args.pieces, np.int64)
-    sums, state = _buffer(args, scratch, _SUMS), _buffer(args, scratch, _STATE)
-    lane_rows, wanted = _buffer(args, scratch, _LANE_ROWS), _buffer(args, scratch, _WANTED)
-    listed = _buffer(args, scratch, _LISTS)
+    share, pieces, lanes = share_of(args, job), pointer(args.pieces, np.int64), variant.lanes
+    wanted, listed = _buffer(args, scratch, _WANTED), _buffer(args, scratch, _LISTS)
     next_listed = listed + 3 * _COLUMN
 
     item, length, opens, cursor = share.first - 1, 0, False, _Cursor(0, 0, 0)
     while item < share.end:  # the first round only lists
         closes = cursor.left == 0
-        next_item, next_length, wanted_count = item + closes, 0, 0
+        next_item, next_length, wants = item + closes, 0, 0
         if next_item < share.end:
             if closes:
                 cursor = _Cursor(pieces[3 * next_item], pieces[3 * next_item + 1], pieces[3 * next_item + 2])
-                if args.prefetch:
-                    _address_rows(variant, args, next_item, share.q, args.q_row, share.q, wanted)
-                    _address_rows(
-                        variant, args, next_item, share.out, args.out_row, share.out, wanted + 8 * variant.lanes
-                    )
-                    wanted_count = 2 * variant.lanes
-            cursor, next_length, wanted_count = _list_keys(
-                variant, args, share, cursor, next_listed, wanted, wanted_count
-            )
-
+            if closes and args.prefetch:
+                _address_rows(variant, args, next_item, share.q, args.q_row, share.q, wanted)
+                _address_rows(variant, args, next_item, share.out, args.out_row, share.out, wanted + 8 * lanes)
+                wants = 2 * lanes
+            cursor, next_length, wants = _list_keys(variant, args, share, cursor, next_listed, wanted, wants)
         if item >= share.first:
             if opens:
-                _address_rows(variant, args, item, share.q, args.q_row, share.q, lane_rows)
-                queries = _buffer(args, scratch, _QUERIES)
-                steps.start_window(
-                    variant, pointer(lane_rows, np.int64), args.d, args.score_scale, queries, sums, args.dv, state
-                )
-            _attend(variant, args, scratch, listed, length, wanted_count)
+                _open(variant, args, share, scratch, item)
+            _attend(variant, args, scratch, listed, length, wants)
             if closes:
-                slot = pointer(args.slots, np.int32)[item]
-                if slot < 0:
-                    _address_rows(
-                        variant, args, item, share.out, args.out_row, _buffer(args, scratch, _UNUSED_ROW), lane_rows
-                    )
-                else:
-                    for lane in range(variant.lanes):
-                        pointer(lane_rows, np.int64)[lane] = share.partials + (slot + lane) * args.partial_size
-                steps.finish_window(
-                    variant, sums, state, pointer(lane_rows, np.int64), slot >= 0, args.dv, args.out_scale
-                )
+                _close(variant, args, share, scratch, item)
         item, length, opens, listed, next_listed = next_item, next_length, closes, next_listed, listed

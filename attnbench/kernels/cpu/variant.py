@@ -102,20 +102,16 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()[:12]
 
 
-def uniquely_named(function: Any, tag: str = "") -> Any:
-    """A copy for Numba's disk cache, which files code by name.
-
-    That cache misses changes in other files, and processes that add variants under one name at once can swap them.
-    """
-    copy = FunctionType(function.__code__, function.__globals__, function.__name__)
-    copy.__qualname__ = f"{function.__name__}_{tag}_{_source_digest()}"
-    return copy
+def job_signature(variant: Variant) -> Any:
+    return types.void(_VariantType(variant), types.int64, types.int64, types.int64)
 
 
 @cache
 def compile_job(job: Callable[..., None], variant: Variant) -> Any:
     """`job(variant, arguments, index, scratch)` as a C function, whose `.address` the thread pool calls."""
-    kind = _VariantType(variant)
+    # Numba's disk cache files code by name. It misses changes in other files, and processes that add variants under
+    # one name at once can swap them. So each variant of each version of this folder has a name of its own.
+    named = FunctionType(job.__code__, job.__globals__, job.__name__)
+    named.__qualname__ = f"{job.__name__}_{_VariantType(variant).name}_{_source_digest()}"
     with stage("compile"):
-        signature = types.void(kind, types.int64, types.int64, types.int64)
-        return numba.cfunc(signature, cache=True, error_model="numpy")(uniquely_named(job, kind.name))
+        return numba.cfunc(job_signature(variant), cache=True, error_model="numpy")(named)

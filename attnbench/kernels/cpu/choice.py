@@ -1,0 +1,62 @@
+"""Choosing between tiles, rows, and tiles for a mask's dense part with rows for the rest."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from attnbench.kernels.cpu.costs import RowCosts, TileCosts, heights, row_costs, tile_costs
+from attnbench.kernels.cpu.schedule import Schedule, Work, assemble
+from attnbench.kernels.plan.division import divide, loose_entries
+from attnbench.kernels.plan.spans import find_spans, in_windows
+from attnbench.kernels.plan.windows import plan_windows, sample_windows
+from attnbench.masks.mask import Mask
+
+_MIXING_GAIN = 1.15  # a mix has more stages to wait for, so it must promise this much
+_NEARBY_ROWS = 16
+
+
+def row_schedule(mask: Mask, work: Work) -> Schedule:
+    return assemble(work, None, (np.arange(mask.shape[0]), *mask.csr()))
+
+
+def tile_schedule(mask: Mask, work: Work, height: int | None) -> Schedule:
+    height = height or min(heights(work.variant), key=lambda height: _cost_of_tiles(mask, work, height))
+    return assemble(work, plan_windows(mask, height), None)
+
+
+def best_schedule(mask: Mask, work: Work) -> Schedule:
+    m = mask.shape[0]
+    middle = np.arange(max(0, m - _NEARBY_ROWS) // 2, m)[:_NEARBY_ROWS]
+    nearby_keys = find_spans(mask, in_windows(middle, _NEARBY_ROWS)).key_counts[0]
+    by_rows = row_costs(work.variant, work.d, work.dv, nearby_keys)
+    # What tiles leave over is scattered, however local the whole mask is.
+    leftover: RowCosts = max(by_rows, row_costs(work.variant, work.d, work.dv))
+    cost_of_rows = by_rows.entry * mask.nnz + by_rows.row * m
+
+    cost, height, mix = cost_of_rows, 0, False
+    for tried in heights(work.variant):
+        tile = _tile_costs(work, tried)
+        if (tile.key * mask.nnz + tile.window * m) / tried < cost:  # else not even a perfect fill could win
+            sample = sample_windows(mask, tried)
+            mixed = _MIXING_GAIN * sample.weights @ divide(sample.windows, *tile, *leftover).costs
+            options = (_cost_of_tiles(mask, work, tried), tried, False), (float(mixed), tried, True)
+            cost, height, mix = min((cost, height, mix), *options)
+    if not height:
+        return row_schedule(mask, work)
+
+    windows = plan_windows(mask, height)
+    if not mix and windows.fill > 0.9 * sample_windows(mask, height).fill:  # the sample was right
+        return assemble(work, windows, None)
+    division = divide(windows, *_tile_costs(work, height), *leftover)
+    if _MIXING_GAIN * division.costs.sum() > cost_of_rows:
+        return row_schedule(mask, work)
+    return assemble(work, division.tiled(windows), loose_entries(windows, division))
+
+
+def _tile_costs(work: Work, height: int) -> TileCosts:
+    return tile_costs(replace(work.variant, lanes=height), work.d, work.dv)
+
+
+def _cost_of_tiles(mask: Mask, work: Work, height: int) -> float:
+    (windows, weights, _), costs = sample_windows(mask, height), _tile_costs(work, height)
+    return float(costs.key * (weights @ windows.key_counts) + costs.window * -(-mask.shape[0] // height))

@@ -1,0 +1,172 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import attnbench
+from attnbench.kernels.cpu.costs import heights
+from attnbench.kernels.cpu.kernels import AUTO, ROWS, TILE
+from attnbench.kernels.cpu.variant import variant_for
+from attnbench.problem.dtypes import DTYPES
+from tests.kernels.cpu.formula import TOLERANCE, as_floats, in_type, inputs, worst_error
+
+KERNELS = ["numba-rows", "numba-tile", "auto"]
+every_type = pytest.mark.parametrize("dtype", list(DTYPES))
+every_kernel = pytest.mark.parametrize("kernel", KERNELS)
+
+
+def ways(dtype):
+    yield {"kernel": "numba-rows"}
+    yield {"kernel": "auto"}
+    for height in heights(variant_for(dtype)):
+        yield {"kernel": "numba-tile", "kernel_args": {"tile": height}}
+
+
+def detail(kernel, pattern, threads=2, d=64):
+    mask = attnbench.load_mask(pattern)
+    q, k = np.zeros((1, 1, mask.shape[0], d), np.float32), np.zeros((1, 1, mask.shape[1], d), np.float32)
+    problem = attnbench.Problem((mask,), 1, 1, 1, d, d, DTYPES["fp32"], 1.0, threads)
+    return kernel.prepare(problem, attnbench.Tensors(q, k, k, q.copy())).detail
+
+
+@every_type
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    sizes=st.tuples(st.integers(1, 150), st.integers(1, 400), st.integers(1, 200), st.integers(1, 200)),
+    heads=st.sampled_from([(1, 1, 1), (2, 4, 2), (1, 3, 1)]),
+    density=st.sampled_from([0.02, 0.3, 1.0]),
+    padding=st.sampled_from([0, 0.3, 0.98]),
+    threads=st.integers(1, 3),
+    seed=st.integers(0, 1000),
+)
+def test_any_shape_matches_the_formula(dtype, sizes, heads, density, padding, threads, seed):
+    random = np.random.default_rng(seed)
+    keep, padded = random.random(sizes[:2]) < density, random.random((heads[0], sizes[1])) < padding
+    keep[0, 0] = True
+    q, k, v = inputs(dtype, *sizes, *heads, seed)
+    for way in ways(dtype):
+        out = attnbench.attention(q, k, v, keep, key_padding=padded if padding else None, threads=threads, **way)
+        assert worst_error(out, q, k, v, keep & ~padded[:, None, None]) < TOLERANCE[dtype], way
+
+
+@every_type
+def test_long_rows_are_split_and_joined_with_the_same_bits_each_time(dtype):
+    keep = np.ones((3, 30_000), bool)
+    keep[1, 5:], keep[2] = False, False
+    padded = np.arange(30_000)[None] < 9000  # whole pieces with no key
+    q, k, v = inputs(dtype, 3, 30_000, 24, 40)
+    for way in ways(dtype):
+        for padding, kept in ((None, keep), (padded, keep & ~padded)):
+            call = attnbench.prepare(q, k, v, keep, key_padding=padding, threads=3, **way)
+            first = as_floats(call())
+            assert worst_error(call(), q, k, v, kept) < TOLERANCE[dtype], way
+            assert all(np.array_equal(as_floats(call()), first) for _ in range(5))
+
+
+@every_type
+def test_tiles_and_rows_share_a_mask(dtype):
+    pattern = "window:n=2048,radius=40+random:density=0.012"
+    q, k, v = inputs(dtype, 2048, 2048, 64, 64)
+    out = attnbench.attention(q, k, v, pattern)
+    assert worst_error(out, q, k, v, attnbench.load_mask(pattern).to_dense()) < TOLERANCE[dtype]
+
+
+def test_auto_follows_the_structure():
+    assert detail(AUTO, "causal:n=2048").startswith("numba-tile")
+    assert detail(AUTO, "random:n=4096,density=0.005") == "numba-rows"
+    assert detail(AUTO, "window:n=8192,radius=64+random:density=0.005").endswith(" + numba-rows")
+    assert detail(ROWS, "dense:n=64") == "numba-rows"
+    assert detail(TILE, "random:n=512,density=0.01").startswith("numba-tile")
+
+
+@every_kernel
+@pytest.mark.parametrize("dtype", ["fp64", "fp32", "fp16", "bf16"])
+def test_keys_that_nobody_attends_to_may_hold_nan(kernel, dtype):
+    keep = np.random.default_rng(0).random((70, 203)) < 0.6
+    keep[:, ::3] = False
+    padded = (np.arange(203) % 5 == 1)[None]
+    q, k, v = inputs(dtype, 70, 203, 31, 9)
+    k[:, :, ::3] = v[:, :, ::3] = k[:, :, padded[0]] = v[:, :, padded[0]] = np.nan
+    out = attnbench.attention(q, k, v, keep, key_padding=padded, kernel=kernel)
+    assert worst_error(out, q, k, v, keep & ~padded) < TOLERANCE[dtype]
+
+
+@every_kernel
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+def test_nan_in_a_query_shows_in_its_row_alone(kernel, dtype):
+    q, k, v = inputs(dtype, 40, 50, 16, 16)
+    q[0, 0, 7, 3] = np.nan
+    out = as_floats(attnbench.attention(q, k, v, kernel=kernel))
+    assert np.array_equal(np.isnan(out[0, 0]).all(axis=1), np.arange(40) == 7)
+
+
+@every_kernel
+@every_type
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_scale_may_be_zero_or_negative(kernel, dtype, scale):
+    q, k, v = inputs(dtype, 50, 50, 16, 16)
+    out = attnbench.attention(q, k, v, causal=True, scale=scale, kernel=kernel)
+    assert worst_error(out, q, k, v, np.tri(50, dtype=bool), scale) < TOLERANCE[dtype]
+
+
+@every_kernel
+def test_a_row_of_131072_keys_is_summed_in_blocks(kernel):
+    q, k, v = inputs("fp32", 1, 131072, 8, 8)
+    v = abs(v) + 1
+    assert worst_error(attnbench.attention(q, k, v, kernel=kernel, threads=1), q, k, v, True) < 2e-6
+
+
+@every_kernel
+def test_int8_keeps_the_tail_of_a_peaked_row(kernel):
+    k, v = np.zeros((1, 1, 4096, 16)), np.ones((1, 1, 4096, 16))
+    k[0, 0, 0], v[0, 0, 0] = np.log(0.14 / 0.86 * 4095) / 4, -1
+    q, k, v = (in_type(x, "int8") for x in (np.ones((1, 1, 1, 16)), k, v))
+    assert worst_error(attnbench.attention(q, k, v, kernel=kernel, threads=1), q, k, v, True) < 0.02
+
+
+@every_kernel
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_every_16_bit_value_passes_through_unchanged(kernel, dtype):
+    v = np.arange(65536, dtype=np.uint16).view(DTYPES[dtype].stored)
+    size = abs(v.astype(np.float32))
+    v = v[(size < 1e38) & ((size > 1e-37) | (size == 0))].reshape(1, -1)  # the bf16 instruction flushes subnormals
+    zeros = np.zeros((1, 4), v.dtype)
+    assert np.array_equal(attnbench.attention(zeros, zeros, v, kernel=kernel), v)
+
+
+@every_kernel
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_output_rounds_to_nearest_even(kernel, dtype):
+    stored = DTYPES[dtype].stored
+    v = np.random.default_rng(0).standard_normal((2, 4000)) * np.logspace(-7, 3, 4000)
+    v, zeros = v.astype(stored), np.zeros((2, 4), stored)
+    want = ((v[0].astype(np.float32) + v[1].astype(np.float32)) / 2).astype(stored)
+    assert np.array_equal(attnbench.attention(zeros, zeros, v, kernel=kernel)[0], want)
+
+
+@every_type
+def test_nothing_past_a_tensor_is_written(dtype):
+    stored = DTYPES[dtype].stored
+    q, k, v = (getattr(x, "values", x) for x in inputs(dtype, 37, 50, 5, 19))
+    problem = attnbench.Problem((attnbench.load_mask("dense:m=37,n=50"),), 1, 1, 1, 5, 19, DTYPES[dtype], 0.01, 2)
+    for kernel in (ROWS, TILE):
+        canvas = np.full((1, 1, 120, 80), 77, stored)
+        kernel.prepare(problem, attnbench.Tensors(q, k, v, canvas[:, :, 1:38, 3:22])).call()
+        assert (canvas[:, :, 1:38, 3:22] != 77).mean() > 0.9
+        canvas[:, :, 1:38, 3:22] = 77
+        assert (canvas == 77).all()
+
+
+@pytest.mark.parametrize("m", [1, 3])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_grouped_queries_with_few_rows(m, transposed):
+    q, k, v = inputs("fp32", m, 500, 32, 16, batch=2, heads=12, kv_heads=2)
+    if transposed:
+        q = np.ascontiguousarray(q.swapaxes(1, 2)).swapaxes(1, 2)
+    out = attnbench.attention(q, k, v, causal=True)
+    assert worst_error(out, q, k, v, np.tri(m, 500, 500 - m, dtype=bool)) < TOLERANCE["fp32"]
+
+
+def test_a_height_that_the_cpu_lacks_is_refused():
+    with pytest.raises(ValueError, match="tile must be one of"):
+        attnbench.attention(*inputs("fp32", 4, 4, 4, 4), kernel="numba-tile", kernel_args={"tile": 7})

@@ -1,0 +1,140 @@
+import gc
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import attnbench
+from attnbench.stages import record_stages
+from tests.kernels.cpu.formula import inputs, worst_error
+
+
+@pytest.mark.parametrize("axes", [2, 3, 4])
+def test_leading_axes_are_optional(axes):
+    q, k, v = inputs("fp32", 9, 20, 8, 5)
+    out = attnbench.attention(*(x[(0,) * (4 - axes)] for x in (q, k, v)))
+    assert out.shape == (1, 1, 9, 5)[-axes:]
+    assert worst_error(out.reshape(1, 1, 9, 5), q, k, v, True) < 2e-5
+
+
+def test_every_way_of_giving_a_mask_agrees(tmp_path):
+    q, k, v = inputs("fp32", 40, 40, 8, 8)
+    keep = abs(np.arange(40)[:, None] - np.arange(40)) <= 3
+    np.save(tmp_path / "band.npy", keep)
+    sources = [keep, scipy.sparse.coo_array(keep), "window:radius=3", "window:n=40,radius=3", tmp_path / "band.npy"]
+    for source in [*sources, attnbench.load_mask(keep), [keep], lambda query, key: abs(query - key) <= 3]:
+        assert worst_error(attnbench.attention(q, k, v, source), q, k, v, keep) < 2e-5
+
+
+def test_a_changed_file_or_array_is_read_again(tmp_path):
+    q, k, v = inputs("fp32", 8, 8, 8, 8)
+    keep, path = np.eye(8, dtype=bool), tmp_path / "mask.npy"
+    for _ in range(2):
+        np.save(path, keep)
+        for source in (keep, str(path)):
+            assert worst_error(attnbench.attention(q, k, v, source), q, k, v, keep) < 2e-5
+        keep[:, 0] = True
+
+
+def test_each_head_has_its_own_mask():
+    q, k, v = inputs("fp32", 50, 60, 8, 8, batch=2, heads=4, kv_heads=2)
+    first, second, third = np.random.default_rng(0).random((3, 50, 60)) < [[[0.1]], [[0.9]], [[0.5]]]
+    masks = [first, second, third, first]
+    out = attnbench.attention(q, k, v, masks, causal=True)
+    assert worst_error(out, q, k, v, np.stack(masks) & np.tri(50, 60, 10, dtype=bool)) < 2e-5
+
+
+def test_causal_may_leave_rows_or_the_whole_mask_empty():
+    q, k, v = inputs("fp32", 5, 2, 8, 8)
+    assert worst_error(attnbench.attention(q, k, v, causal=True), q, k, v, np.tri(5, 2, -3, dtype=bool)) < 2e-5
+    for kernel in ("auto", "numba-tile", "numba-rows"):
+        assert not attnbench.attention(q, k, v, np.eye(5, 2, dtype=bool), causal=True, kernel=kernel).any()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        np.asfortranarray,
+        lambda x: x[:, :, ::-1],
+        lambda x: x[..., ::2],
+        lambda x: x.swapaxes(1, 2).copy().swapaxes(1, 2),
+    ],
+    ids=["fortran", "reversed", "every-other-channel", "bshd"],
+)
+def test_a_prepared_call_reads_any_view_afresh(view):
+    q, k, v = map(view, inputs("fp32", 30, 30, 16, 16, heads=2, kv_heads=2))
+    call = attnbench.prepare(q, k, v)
+    call()
+    for x in (q, k, v):
+        x *= -1.5
+    assert worst_error(call(), q, k, v, True) < 2e-5
+
+
+def test_a_prepared_call_keeps_what_it_needs_alive():
+    def make():
+        return (*inputs("fp32", 300, 300, 64, 64), "random:n=300,density=0.3", False, np.arange(300) % 2 == 0)
+
+    call, want = attnbench.prepare(*make()), attnbench.attention(*make())
+    gc.collect()
+    litter = [np.full((300, 64), np.nan, np.float32) for _ in range(20)] + [np.ones(300, bool) for _ in range(20)]
+    assert np.array_equal(call(), want), len(litter)
+
+
+def test_a_mask_keeps_its_plan_whatever_the_padding():
+    q, k, v = inputs("fp32", 64, 64, 8, 8)
+    mask = attnbench.load_mask("window:n=64,radius=9")
+    with record_stages() as first:
+        attnbench.attention(q, k, v, mask, causal=True)
+    with record_stages() as second:
+        attnbench.attention(q, k, v, mask, causal=True, key_padding=np.arange(64) > 50)
+    assert "plan" in first
+    assert "plan" not in second
+
+
+def test_int8_is_calibrated_or_takes_a_scale():
+    q, k, v = inputs("int8", 64, 64, 32, 32)
+    calibrated = attnbench.attention(q, k, v)
+    assert calibrated.values.dtype == np.int8
+    assert abs(calibrated.values).max() >= 120
+    assert worst_error(calibrated, q, k, v, True) < 8e-2
+    clipped = attnbench.attention(q, k, v, out_scale=calibrated.scale / 4)
+    assert clipped.scale == calibrated.scale / 4
+    assert abs(clipped.values - np.clip(4.0 * calibrated.values, -127, 127)).max() <= 3
+
+
+X = np.zeros((2, 4, 8), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        ((X, X, X.tolist()), {}, "NumPy arrays"),
+        ((X, X, X.astype(float)), {}, "one type"),
+        ((X.astype(int),) * 3, {}, "not int64"),
+        ((X.astype(np.int8),) * 3, {}, "quantise"),
+        ((X, X, X[0]), {}, "axes"),
+        ((X, X[..., :4], X), {}, "must be \\(batch"),
+        ((X, X[:, :0], X[:, :0]), {}, "none empty"),
+        ((X[:1], X, X), {}, "must divide"),
+        ((X, X, X), {"mask": "dense:n=5"}, "5 x 5"),
+        ((X, X, X), {"mask": ["causal"] * 3}, "3 masks for 2 heads"),
+        ((X, X, X), {"key_padding": np.ones(4, int)}, "booleans"),
+        ((X, X, X), {"key_padding": np.ones(5, bool)}, "key_padding must be"),
+        ((X, X, X), {"scale": np.nan}, "finite"),
+        ((X, X, X), {"scale": "big"}, "scale"),
+        ((X, X, X), {"threads": 0}, "threads"),
+        ((X, X, X), {"threads": 1.5}, "threads"),
+        ((X, X, X), {"kernel": "numba-tiles"}, "did you mean numba-tile"),
+        ((X, X, X), {"kernel": "torch-cudnn"}, "does not run on NumPy"),
+        ((X, X, X), {"kernel_args": {"tile": 16}}, "no tuning value"),
+        ((X, X, X), {"out_scale": 1.0}, "int8 only"),
+    ],
+)
+def test_bad_arguments_are_named(arrays, options, message):
+    with pytest.raises(ValueError, match=message):
+        attnbench.attention(*arrays, **options)
+
+
+def test_a_missing_mask_file_is_not_found():
+    with pytest.raises(FileNotFoundError):
+        attnbench.attention(X, X, X, "no/such.mtx")
