@@ -1,7 +1,6 @@
 """Masks from SciPy sparse matrices and dense arrays."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,10 @@ from attnbench.memory import require_memory
 
 def from_array(source: Any) -> Mask:
     """From booleans, or numbers that are all 0 or 1, in anything that NumPy or CuPy calls an array."""
-    array = np.asarray(source.get() if type(source).__module__ == "cupy" else source)
+    try:
+        array = np.asarray(source.get() if type(source).__module__ == "cupy" else source)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"the mask cannot be read as an array: {error}") from None
     if array.dtype.kind not in "biuf":
         found = f"an array of {array.dtype}" if array.ndim else type(source).__name__
         raise InputError(f"a mask is a path, a pattern, a function, a SciPy sparse or a boolean array, not {found}")
@@ -52,20 +54,19 @@ def from_sparse(matrix: Any, drop_zeros: bool) -> Mask:
     if matrix.format == "csr" and matrix.data.all():
         return Mask.from_csr(shape, matrix.indptr, matrix.indices)
     entries = matrix.tocoo(copy=False)
-    return from_values(
-        entries.data, drop_zeros, lambda kept: Mask.from_entries(shape, entries.row[kept], entries.col[kept])
-    )
+    return from_stored(shape, entries.row, entries.col, entries.data == 0, drop_zeros)
 
 
-def from_values(values: NDArray[Any], drop_zeros: bool, build: Callable[[Any], Mask]) -> Mask:
-    """`build(index)` makes the mask of some of the stored values. An entry is a zero if all its values are."""
-    if values.all():
-        return build(slice(None))
-    zero = values == 0
-    others = build(~zero)
-    everything = others | build(zero)
-    mask = others if drop_zeros else everything
-    mask.stored_zeros = everything.nnz - others.nnz
+def from_stored(
+    shape: tuple[int, int], rows: NDArray[Any], keys: NDArray[Any], zero: NDArray[np.bool_], drop_zeros: bool
+) -> Mask:
+    """From stored values' places, and which of them are zero. A repeated entry is a zero if all its values are."""
+    mask = Mask.from_entries(shape, rows, keys)
+    zeros = int(np.count_nonzero(zero))
+    if zeros and (drop_zeros or mask.nnz < len(keys)):
+        others = Mask.from_entries(shape, rows[~zero], keys[~zero])
+        mask, zeros = others if drop_zeros else mask, mask.nnz - others.nnz
+    mask.stored_zeros = zeros
     return mask
 
 

@@ -47,30 +47,43 @@ class Mask:
     @classmethod
     def from_csr(cls, shape: tuple[int, int], indptr: NDArray[Any], indices: NDArray[Any]) -> Mask:
         """From CSR whose columns are in range. Within a row they may repeat or be out of order, at some cost."""
-        require_memory(24 * (shape[0] + len(indices)), f"a mask of {len(indices):,} entries")
-        keys = indices.astype(np.int32, copy=False)
-        edge = np.ones(len(keys) + 1, bool)
-        np.not_equal(keys[1:], keys[:-1] + 1, out=edge[1:-1])
-        edge[indptr] = True
-        edges = np.flatnonzero(edge)
-        mask = cls(shape, np.searchsorted(edges, indptr), keys[edges[:-1]], keys[edges[1:] - 1] + 1)
-        goes_back = np.zeros(len(edges), bool)
-        np.less_equal(mask.starts[1:], mask.stops[:-1], out=goes_back[1:-1])
-        goes_back[mask.offsets] = False
-        return mask | mask if goes_back.any() else mask
+
+        def build(first: int, end: int) -> Mask:
+            keys = indices[indptr[first] : indptr[end]].astype(np.int32, copy=False)
+            row_starts = indptr[first : end + 1] - indptr[first]
+            steps = np.empty(len(keys) + 1, np.int32)
+            np.subtract(keys[1:], keys[:-1], out=steps[1:-1])
+            steps[row_starts] = 2
+            if steps.min() < 1:
+                rows = np.repeat(np.arange(end - first), np.diff(row_starts))
+                return cls._from_unsorted((end - first, shape[1]), rows, keys)
+            edges = np.flatnonzero(steps != 1)
+            offsets = np.searchsorted(edges, row_starts)
+            return cls((end - first, shape[1]), offsets, keys.take(edges[:-1]), keys.take(edges[1:] - 1) + 1)
+
+        return cls.from_row_blocks(shape, len(indices), build)
 
     @classmethod
     def from_entries(cls, shape: tuple[int, int], rows: NDArray[Any], keys: NDArray[Any]) -> Mask:
         """From (row, key) pairs that are in range, in any order and with any repeats."""
         require_memory(24 * checked_shape(shape)[0] + 20 * len(keys), f"a {shape[0]:,} x {shape[1]:,} mask")
-        flat = _flat(rows, keys)
-        flat.sort()
-        edge = np.ones(len(flat) + 1, bool)
-        np.greater(np.diff(flat), 1, out=edge[1:-1])
-        stops = flat.astype(np.int32)[edge[1:]]
-        stops += 1
-        flat = flat[edge[:-1]]
-        return cls._from_flat(shape, flat, stops)
+        if (rows[1:] < rows[:-1]).any():
+            return cls._from_unsorted(shape, rows, keys)
+        return cls.from_csr(shape, np.searchsorted(rows, np.arange(shape[0] + 1, dtype=rows.dtype)), keys)
+
+    @classmethod
+    def _from_unsorted(cls, shape: tuple[int, int], rows: NDArray[Any], keys: NDArray[Any]) -> Mask:
+        places = _flat(rows, keys)
+        places.sort()
+
+        def build(first: int, end: int) -> Mask:
+            low, high = np.searchsorted(places, (first * _PITCH, end * _PITCH))
+            part = places[low:high] - first * _PITCH
+            edge = np.ones(len(part) + 1, bool)
+            np.greater(np.diff(part), 1, out=edge[1:-1])
+            return cls._from_flat((end - first, shape[1]), part[edge[:-1]], part[edge[1:]] + 1)
+
+        return cls.from_row_blocks(shape, len(places), build)
 
     @classmethod
     def from_ranges(cls, shape: tuple[int, int], starts: ArrayLike, stops: ArrayLike) -> Mask:
@@ -97,7 +110,8 @@ class Mask:
 
         def build(first: int, end: int) -> Mask:
             framed = np.zeros((end - first) * (n + 1) + 1, bool)
-            framed[1:].reshape(-1, n + 1)[:, :n] = keep[first:end]
+            # A transposed array is first copied as it lies, so that it is turned round within the cache.
+            framed[1:].reshape(-1, n + 1)[:, :n] = keep[first:end].copy("K") if keep.strides[1] > 1 else keep[first:end]
             edges = np.flatnonzero(framed[1:] != framed[:-1])
             edges += edges // (n + 1) * (_PITCH - n - 1)
             return cls._from_flat((end - first, n), edges[::2], edges[1::2])
@@ -132,7 +146,7 @@ class Mask:
     @classmethod
     def _from_flat(cls, shape: tuple[int, int], starts: NDArray[np.int64], stops: NDArray[Any]) -> Mask:
         offsets = np.searchsorted(starts, np.arange(shape[0] + 1) * _PITCH)
-        return cls(shape, offsets, starts.astype(np.int32), stops.astype(np.int32, copy=False))
+        return cls(shape, offsets, starts.astype(np.int32), stops.astype(np.int32))
 
     @classmethod
     def _covered(cls, shape: tuple[int, int], starts: NDArray[Any], stops: NDArray[Any], times: int) -> Mask:

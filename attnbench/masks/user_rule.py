@@ -34,7 +34,10 @@ class UserRule:
         return vars(self) | {"function": None}  # closures do not pickle, and the mask is whole without its rule
 
     def __call__(self, convert: Callable[[NDArray[Any]], Any]) -> Callable[[Any, Any], Any]:
-        function, is_mask_mod = self.resolve()
+        try:
+            function, is_mask_mod = self.resolve()
+        except FileNotFoundError as error:  # the mask has travelled to another machine
+            raise InputError(str(error)) from None
         if not is_mask_mod:
             return function
         batch, head = (convert(np.array(index or 0)) for index in (self.batch, self.head))

@@ -4,13 +4,14 @@ import io
 import re
 from collections.abc import Iterator
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.errors import InputError
-from attnbench.masks.arrays import from_values
+from attnbench.masks.arrays import from_stored
 from attnbench.masks.mask import Mask, checked_shape
 from attnbench.memory import require_memory
 from attnbench.stages import stage
@@ -19,6 +20,8 @@ from attnbench.stages import stage
 _FIELDS = {"pattern": 0, "real": 1, "double": 1, "integer": 1, "unsigned-integer": 1, "complex": 2}
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
 _EXAMPLE = "%%MatrixMarket matrix coordinate pattern general"
+_BANNER = re.compile(r"(?i)%+\s*MatrixMarket\s+(matrix|vector)\b(.*)")
+_LATEST_BANNER_LINE = 1000
 _CHUNK = 1 << 18
 
 
@@ -37,23 +40,18 @@ def read_matrix_market(text: TextIO, drop_zeros: bool) -> Mask:
     with stage("build"):
         if header.is_array:
             return _from_columns(parsed.ravel() != 0, header)
-
-        def build(kept: Any) -> Mask:
-            rows, keys = parsed.row[kept], parsed.col[kept]
-            if header.symmetry != "general":
-                rows, keys = np.concatenate((rows, keys)), np.concatenate((keys, rows))
-            return Mask.from_entries(header.shape, rows, keys)
-
-        return from_values(parsed.data, drop_zeros, build)
+        rows, keys, zero = parsed.row, parsed.col, parsed.data == 0
+        del parsed  # the values are its largest part
+        if header.symmetry != "general":
+            mirrored = rows != keys
+            pairs = (rows, keys), (keys, rows), (zero, zero)
+            rows, keys, zero = (np.concatenate((stored, image[mirrored])) for stored, image in pairs)
+        return from_stored(header.shape, rows, keys, zero, drop_zeros)
 
 
 def _read_header(text: TextIO) -> _Header:
     lines = ((number, line.strip()) for number, line in enumerate(iter(text.readline, ""), 1))
-    for _, line in lines:
-        if (banner := re.match(r"(?i)%+\s*MatrixMarket\s+(matrix|vector)\b(.*)", line)) or line[:1].isdigit():
-            break
-    else:
-        banner = None
+    banner = next(filter(None, (_BANNER.match(line) for _, line in islice(lines, _LATEST_BANNER_LINE))), None)
     if not banner:
         raise InputError(f"it does not begin with a Matrix Market banner, such as `{_EXAMPLE}`")
     if banner[1].lower() == "vector":
@@ -85,7 +83,7 @@ def _read_header(text: TextIO) -> _Header:
     return _Header(is_array, _FIELDS[field], symmetry, checked_shape((m, n)), entries, number)
 
 
-class _Feed:
+class _Feed(io.RawIOBase):
     """The file as `mmread` can take it. A NUL, or a last line with no newline, would kill the process.
 
     It always reads as a general matrix, since SciPy does not notice a symmetric array that is cut off.
@@ -96,14 +94,17 @@ class _Feed:
         self._chunks = self._tidied(text, header)
         self._chunk = io.BytesIO()
 
-    def read(self, size: int = -1) -> bytes:
-        if data := self._chunk.read(size):
-            return data
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if size := self._chunk.readinto(buffer):
+            return size
         try:
-            self._chunk = io.BytesIO(next(self._chunks, "").encode())
+            self._chunk = io.BytesIO(_without_plus_signs(next(self._chunks, "").encode()))
         except BaseException as error:  # it must not unwind through the parser's threads
             self.failure = error
-        return self._chunk.read(size)
+        return self._chunk.readinto(buffer)
 
     @staticmethod
     def _tidied(text: TextIO, header: _Header) -> Iterator[str]:
@@ -121,7 +122,15 @@ class _Feed:
                 raise InputError(
                     "the entries hold a comma: put spaces between numbers, and write decimals with a point"
                 )
-            yield chunk.replace("+", "") + ("" if chunk.endswith("\n") else "\n")
+            yield chunk if chunk.endswith("\n") else chunk + "\n"
+
+
+def _without_plus_signs(chunk: bytes) -> bytes:
+    """SciPy refuses +1.5. It takes 1.5e+02, which is on every line of many files and too slow to remove."""
+    if b"+" not in chunk:
+        return chunk
+    codes = np.frombuffer(b" " + chunk, np.uint8)
+    return chunk.replace(b"+", b"") if ((codes[1:] == ord("+")) & (codes[:-1] <= ord(" "))).any() else chunk
 
 
 def _parse_body(text: TextIO, header: _Header) -> Any:
@@ -131,7 +140,7 @@ def _parse_body(text: TextIO, header: _Header) -> Any:
         return np.zeros(0)
     feed = _Feed(text, header)
     try:
-        parsed = mmread(feed)
+        parsed = mmread(SimpleNamespace(read=io.BufferedReader(feed, _CHUNK).read))  # it reads 1 kB at a time
     except (ValueError, OverflowError) as error:
         raise feed.failure or InputError(_explain(str(error), text, header)) from None
     if feed.failure:
@@ -140,16 +149,18 @@ def _parse_body(text: TextIO, header: _Header) -> Any:
 
 
 def _explain(message: str, text: TextIO, header: _Header) -> str:
-    promised = f"line {header.line} promises {header.entries:,}"
     if missing := re.search(r"Expected another (\d+)", message):
-        return f"the file is cut off: it ends after {header.entries - int(missing[1]):,} entries, and {promised}"
+        return (
+            f"the file is cut off: it has {header.entries - int(missing[1]):,} of the {header.entries:,} entries that "
+            f"line {header.line} promises (the format has one entry on each line)"
+        )
     if not (place := re.match(r"Line (\d+)", message)) or not text.seekable():
         return message
     if "Too many" in message:
         diagonal = "; a skew-symmetric array has no diagonal" * (
             header.is_array and header.symmetry == "skew-symmetric"
         )
-        return f"line {place[1]} is one entry too many: {promised}{diagonal}"
+        return f"line {place[1]} is one entry too many: line {header.line} promises {header.entries:,}{diagonal}"
     text.seek(0)
     line = next(islice(text, int(place[1]) - 1, None), "")
     found = f"line {place[1]}, {line.strip()[:60]!r}"

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -49,10 +50,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def _write_matrix_market(mask: Mask, file: Any) -> None:
     import scipy.io
 
-    require_memory(24 * mask.nnz, f"writing {mask.nnz:,} entries")
-    scipy.io.mmwrite(
-        file, mask.to_scipy().astype(np.int8), comment=f" {mask.label}", field="pattern", symmetry="general"
-    )
+    require_memory(48 * mask.nnz, f"writing {mask.nnz:,} entries")
+    text = io.BytesIO()  # mmwrite seeks, which a compressed file cannot do
+    entries = mask.to_scipy().astype(np.int8)
+    scipy.io.mmwrite(text, entries, comment=f" {mask.label!a}", field="pattern", symmetry="general")
+    file.write(text.getbuffer())
 
 
 def _write_gzip(mask: Mask, file: Any) -> None:

@@ -20,6 +20,7 @@ from attnbench.memory import require_memory
 
 _OPERATOR = re.compile(r"&|(?<![\d.][eE])\+|\+(?!\d)")  # not the sign in 1e+0
 _RULE = re.compile(r"(.+?\.py):(\w+)(?:[:,](.*))?")
+_FILE_SUFFIX = re.compile(r"(?i)\.(s?mtx|gz|bz2|xz|tar|np[yz])$")
 _NEXT_KEY = re.compile(r",(?!\s*[-\d.])")  # not a comma within a list of numbers
 
 
@@ -33,6 +34,8 @@ def looks_like_pattern(text: str) -> bool:
     """Whether text that names no existing file was meant as a pattern, perhaps a misspelt one."""
     if _RULE.match(text):
         return True
+    if _FILE_SUFFIX.search(text):
+        return False
     start = re.match(r"\s*([A-Za-z_-]+)\s*(:|[+&]|$|[ ,(]\s*\w+\s*=)", text)
     return bool(start and (start[2] or get_close_matches(start[1].lower(), PATTERNS, cutoff=0.8)))
 

@@ -24,8 +24,9 @@ def powerlaw(frame: Frame, degree: int = 16, exponent: float = 0.7, seed: int = 
     require_memory(56 * edges + 48 * frame.n, f"a graph of {edges:,} edges")
     rng = np.random.default_rng(seed)
     weights = rng.permutation(np.arange(1.0, frame.n + 1) ** -exponent)
-    ends = np.repeat(np.arange(frame.n, dtype=np.int32), rng.multinomial(2 * edges, weights / weights.sum()))
-    rng.shuffle(ends)
+    counts = rng.multinomial(edges, weights / weights.sum(), size=2)
+    ends = np.repeat(np.tile(np.arange(frame.n, dtype=np.int32), 2), counts.ravel())
+    rng.shuffle(ends[edges:])  # place i is joined to place -1 - i
     graph = Mask.from_entries((frame.n, frame.n), ends, ends[::-1])
     return _with_lookup(graph.slice_rows(frame.n - frame.m, frame.n))
 
