@@ -25,7 +25,7 @@ def count_cells(mask: Mask, height: Fraction | int, width: Fraction | int) -> tu
     ending, partly = np.zeros((2, bands * pitch))
     for first in range(0, len(mask.starts), _RUNS_AT_ONCE):
         runs = slice(first, first + _RUNS_AT_ONCE)
-        band = np.repeat(np.arange(bands), np.diff(np.clip(mask.offsets[row_edges], runs.start, runs.stop)))
+        band = np.repeat(np.arange(bands), np.diff(mask.offsets[row_edges].clip(first, first + _RUNS_AT_ONCE)))
         cells = slice(band[0] * pitch, (band[-1] + 1) * pitch)
         for sign, keys in ((1, mask.stops[runs]), (-1, mask.starts[runs])):
             column = keys * np.int64(width.denominator) // width.numerator

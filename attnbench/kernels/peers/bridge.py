@@ -112,7 +112,7 @@ class CudaBridge(Bridge):
     @contextmanager
     def active(self) -> Iterator[None]:
         cuda, pointer = self.torch.cuda, self.cupy.cuda.get_current_stream().ptr
-        # Given a null pointer, ExternalStream makes a new stream instead of naming the default one.
+        # CuPy's default stream is a null pointer, which ExternalStream may take for no pointer at all.
         stream = cuda.ExternalStream(pointer, self.device) if pointer else cuda.default_stream(self.device)
         with cuda.stream(stream), super().active():
             yield

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnbench.errors import InputError
+from attnbench.errors import InputError, UnsupportedError
 from attnbench.kernels.peers.base import TorchKernel, Way
 from attnbench.kernels.peers.bridge import Bridge, Call
 from attnbench.masks.cells import count_cells, lookup_rule
@@ -85,8 +85,23 @@ def _compiled(problem: Problem, bridge: Bridge, q: Any, k: Any, v: Any, **option
     return partial(compiled, q, k, v, scale=problem.scale, enable_gqa=problem.group > 1, **options)
 
 
+def _formula(mask: Mask, bridge: Bridge) -> Callable[[Any, Any], Any]:
+    """Tried on a few rows: the user's rule may not take tensors, or may have drawn other random numbers this time."""
+    if mask.rule is None:
+        return lookup_rule(mask, bridge.table)
+    formula, vmap = mask.rule(bridge.table), bridge.torch.vmap
+    rows, keys = np.linspace(0, mask.shape[0] - 1, 8).astype(np.int64), np.arange(mask.shape[1])
+    try:
+        table = vmap(vmap(formula, (None, 0)), (0, None))(bridge.table(rows), bridge.table(keys)).cpu()
+    except Exception as error:
+        raise UnsupportedError(f"the rule does not take tensors: {error}") from error
+    if not np.array_equal(table, mask.take_rows(rows).to_dense()):
+        raise UnsupportedError("the rule no longer gives the mask that it gave")
+    return formula
+
+
 def _formula_mod(problem: Problem, bridge: Bridge) -> MaskMod:
-    first, *others = ((mask.rule or partial(lookup_rule, mask))(bridge.table) for mask in problem.heads_by_mask)
+    first, *others = (_formula(mask, bridge) for mask in problem.heads_by_mask)
     if not others:
         return lambda batch, head, query, key: first(query, key)
     which = bridge.table(_mask_numbers(problem))

@@ -29,8 +29,7 @@ def stencil(
 
 def points(axes: tuple[str, ...], side: int | None = None, **keys: Any) -> int | None:
     """The n that these keys imply."""
-    sides = [keys.get(axis, side) for axis in axes]
-    return math.prod(sides) if all(sides) else None
+    return math.prod(keys.get(axis, side or 0) for axis in axes) or None
 
 
 def _sides(frame: Frame, side: int | None, **axes: int | None) -> tuple[int, ...]:

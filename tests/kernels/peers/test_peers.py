@@ -144,10 +144,14 @@ def test_flex_with_formulas_padding_and_a_mask_for_each_head():
 
 
 @needs_flex
-def test_flex_falls_back_to_bitmaps_for_a_rule_that_it_cannot_compile(monkeypatch):
+def test_flex_falls_back_to_bitmaps_for_a_rule_that_it_cannot_use(monkeypatch):
     monkeypatch.setattr(cells, "_LARGEST_DENSE_TABLE", 0)
-    mask = attnbench.load_mask(lambda q, k: q > 70 and (q * k) % 7 < 3, shape=130)
-    assert check(FLEX, make_problem(mask), block=64) == "lookup table, block 64"
+    branching = attnbench.load_mask(lambda q, k: q > 70 and (q * k) % 7 < 3, shape=130)
+    reach = [5]
+    changed = attnbench.load_mask(lambda q, k: abs(q - k) <= reach[0], shape=130)
+    reach[0] = 9
+    for masks in ([branching, changed], changed):
+        assert check(FLEX, make_problem(masks), block=64) == "lookup table, block 64"
 
 
 @needs_flex
