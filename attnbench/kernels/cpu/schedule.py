@@ -100,11 +100,11 @@ def _tile_stage(windows: Windows, work: Work) -> Stage:
 
 
 def _fetch_reasons(windows: Windows) -> NDArray[np.uint8]:
-    """For each span: zero if it is short and the window before used its last key, so that it is likely cached."""
+    """For each span: zero if it is short and the window before used its middle key, so that it is likely cached."""
     line = np.repeat(np.arange(len(windows.rows)) << 32, np.diff(windows.offsets))
-    last_before = line + windows.stops - 1 - (1 << 32)
-    holder = np.searchsorted(line + windows.stops, last_before, side="right")
-    fresh = (line + windows.starts)[holder] > last_before
+    middle_before = line + windows.starts + (windows.stops - windows.starts) // 2 - (1 << 32)
+    holder = np.searchsorted(line + windows.stops, middle_before, side="right")
+    fresh = (line + windows.starts)[holder] > middle_before
     return np.where(fresh, FETCH_NEW, FETCH_LONG * (windows.stops - windows.starts >= _LONG_SPAN)).astype(np.uint8)
 
 

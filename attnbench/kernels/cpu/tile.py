@@ -14,8 +14,8 @@ from attnbench.kernels.cpu.partials import partial_size
 from attnbench.kernels.cpu.tile_steps import KEY_MULTIPLE
 from attnbench.kernels.cpu.variant import Variant, inline, pointer
 
-_BLOCK = 128  # keys
-_LIST = 8 * _BLOCK
+_BLOCK = 64  # keys
+_LIST = 1024
 _ALIASING_STRIDE = 1024  # rows this far apart share a few of the cache's sets, and evict each other
 # Why a span's rows are not in a near cache. The hardware streams a long one back in, if its rows are adjacent.
 FETCH_NEW, FETCH_LONG = 1, 2
@@ -101,7 +101,7 @@ def _attend(variant: Any, args: Any, scratch: int, listed: int, length: int, wan
             kept_by_all &= bits[i]
         fetched, due = wanted_count * first // length, wanted_count * (first + count) // length
         fetch = pointer(wanted + 8 * fetched, np.int64)
-        if narrow:
+        if narrow and not (variant.pack == 2 and args.d % 2 == 0):  # pairs of bf16 are words as they lie
             steps.stage_keys(variant, keys, count, args.d, staged)
         steps.score(
             variant, queries, keys, count, args.d, args.score_scale, bits, kept_by_all != every_lane, scores, state,
