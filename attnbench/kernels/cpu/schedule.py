@@ -23,6 +23,9 @@ _LONG_SPAN = 128  # keys
 _STRETCH = 8192  # entries
 
 
+Listed = tuple[NDArray[Any], NDArray[np.int64], NDArray[np.int32]]  # rows, their offsets, and keys
+
+
 class Work(NamedTuple):
     """What a schedule depends on, besides the mask."""
 
@@ -49,8 +52,8 @@ class Schedule(NamedTuple):
     detail: str
 
 
-def assemble(work: Work, windows: Windows | None, listed: tuple[NDArray[Any], ...] | None) -> Schedule:
-    """`listed` is (rows, offsets, keys). A row that ends up in more than one piece goes through partials."""
+def assemble(work: Work, windows: Windows | None, listed: Listed | None) -> Schedule:
+    """A row that ends up in more than one piece goes through partials."""
     stages, names = [], []
     if windows is not None and len(windows.rows):
         stages.append(_tile_stage(windows, work))
@@ -88,7 +91,12 @@ def _tile_stage(windows: Windows, work: Work) -> Stage:
     position = keys_before[windows.offsets[pieces.item]] + pieces.first
     span = np.searchsorted(keys_before, position, side="right") - 1
     first_key = np.append(windows.starts, 0)[span] + position - keys_before[span]
-    spans = {"starts": windows.starts, "stops": windows.stops, "bits": windows.bits, "fetch": _fetch_reasons(windows)}
+    spans: dict[str, NDArray[Any]] = {
+        "starts": windows.starts,
+        "stops": windows.stops,
+        "bits": windows.bits,
+        "fetch": _fetch_reasons(windows),
+    }
     arrays = {
         "rows": windows.rows[pieces.item],
         "pieces": np.stack([span, first_key, pieces.length], axis=1),

@@ -144,8 +144,11 @@ def score(
         for row in loop(first * pace >> 16, (first + size) * pace >> 16):
             prefetch_row(wanted_rows[row], d * variant.stored_bytes)
         keys = [Pointer(k_rows[first + i], variant.word) for i in range(size)]
-        words = (d + variant.pack - 1) // variant.pack
-        sums = _products(variant, queries, words, lambda at, keys=keys: [key[at] for key in keys], size, swap=True)
+
+        def channel(word: Value, keys: list[Pointer] = keys) -> list[Value]:
+            return [key[word] for key in keys]
+
+        sums = _products(variant, queries, (d + variant.pack - 1) // variant.pack, channel, size, swap=True)
         for is_masked in both_ways(masked):
             for vector, lane in enumerate(range(0, lanes, width)):
                 top = tops.load(lane, width)

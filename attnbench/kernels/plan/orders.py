@@ -42,7 +42,7 @@ def _grid_axes(mask: Mask, row: int) -> list[tuple[int, int]]:
         return []
     popularity = mask.key_degrees[keys]
     centres = keys[popularity <= _HUB * np.median(popularity)].astype(np.int64)
-    axes = []
+    axes: list[tuple[int, int]] = []
     while len(centres) > 1:
         gaps = np.diff(centres)
         stride = int(gaps.min())

@@ -88,7 +88,7 @@ def _sweep(
                     marked[end >> 6] |= one << np.uint64(end & 63)
                     marked_words[end >> 12] |= one << np.uint64(end >> 6 & 63)
                 lowest, highest = min(lowest, run_starts[run]), max(highest, run_stops[run])
-        low_lanes, high_lanes, previous = zero, zero, 0
+        low_lanes, high_lanes, previous = zero, zero, np.int64(0)
         for coarse in range(lowest >> 12, (highest >> 12) + 1):
             while marked_words[coarse]:
                 word = coarse << 6 | np.int64(trailing_zeros(marked_words[coarse]))
