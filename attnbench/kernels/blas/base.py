@@ -6,7 +6,6 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from attnbench.errors import InputError
 from attnbench.kernels.protocol import Kernel
 from attnbench.problem.dtypes import INT8
 from attnbench.problem.problem import Problem
@@ -37,9 +36,3 @@ def blas_threads(count: int) -> AbstractContextManager[Any]:
 @cache
 def _blas_libraries() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")  # the search takes milliseconds
-
-
-def positive_integer(name: str, value: Any) -> int:
-    if not str(value).isdecimal() or int(value) < 1:
-        raise InputError(f"{name} must be a whole number from 1 up, not {value!r}")
-    return int(value)

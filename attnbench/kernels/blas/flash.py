@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.errors import TooLargeError
-from attnbench.kernels.blas.base import BlasKernel, blas_threads, positive_integer
+from attnbench.kernels.blas.base import BlasKernel, blas_threads
 from attnbench.kernels.blas.masking import masking_bytes
 from attnbench.kernels.blas.parts import Stack, split_problem
 from attnbench.kernels.blas.tiles import Block, Tile, count_scores, plan_blocks
 from attnbench.kernels.protocol import Prepared
+from attnbench.kernels.tuning import whole_numbers
 from attnbench.masks.mask import Mask
 from attnbench.memory import require_memory
 from attnbench.problem.problem import Problem, Tensors
@@ -42,7 +43,7 @@ class FlashKernel(BlasKernel):
         return self.too_slow(problem, problem.batch * scores)
 
     def prepare(self, problem: Problem, tensors: Tensors, **tuning: Any) -> Prepared:
-        given = {name: positive_integer(name, value) for name, value in tuning.items()}
+        given = whole_numbers(tuning, least=1)
         with stage("plan"):
             height = given.get("rows") or min(_best_height(mask, problem) for mask in problem.heads_by_mask)
             height = min(height, problem.m)

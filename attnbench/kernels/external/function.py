@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from attnbench.errors import InputError
 from attnbench.kernels.digest import files_digest
-from attnbench.kernels.external.shares import shares_of
+from attnbench.kernels.external.shares import pieces_of
 from attnbench.kernels.protocol import Kernel, Prepared
 from attnbench.masks.mask import Mask
 from attnbench.problem.dtypes import DTYPES, INT8
@@ -55,7 +55,7 @@ class FunctionKernel(Kernel):
 
     def prepare(self, problem: Problem, tensors: Tensors, **tuning: Any) -> Prepared:
         with stage("plan"):
-            pieces = list(_pieces(problem, tensors))
+            pieces = list(pieces_of(problem, tensors))
         steps = [self._bound(problem, piece, mask, tuning) for piece, mask in pieces]
         if len(steps) == 1:
             return Prepared(steps[0])
@@ -87,17 +87,3 @@ class FunctionKernel(Kernel):
         if not isinstance(result, type(out)):
             result = np.asarray(result, like=out)
         return result.astype(out.dtype, copy=False)
-
-
-def _pieces(problem: Problem, tensors: Tensors) -> Iterator[tuple[Tensors, Mask]]:
-    """4-D views of the tensors, each under one mask."""
-    q, k, v, out, scales = tensors
-    for mask, items, heads in shares_of(problem):
-        batch = slice(items.start, items.stop)
-        if len(heads) == problem.heads:
-            whole = len(items) == problem.batch
-            yield tensors if whole else Tensors(q[batch], k[batch], v[batch], out[batch], scales), mask
-            continue
-        for head in heads:
-            own, shared = ((batch, slice(index, index + 1)) for index in (head, head // problem.group))
-            yield Tensors(q[own], k[shared], v[shared], out[own], scales), mask

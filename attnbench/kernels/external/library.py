@@ -17,7 +17,7 @@ from attnbench.errors import InputError
 from attnbench.kernels.digest import files_digest
 from attnbench.kernels.external.shares import Share, shares_of
 from attnbench.kernels.protocol import Kernel, Prepared
-from attnbench.memory import require_memory
+from attnbench.memory import aligned_empty, require_memory
 from attnbench.problem.problem import Problem, Scales, Tensors
 from attnbench.stages import stage
 
@@ -168,9 +168,10 @@ def _aligned_like(array: NDArray[Any]) -> NDArray[Any]:
     batch, heads, _, channels = array.shape
     pitch = -(-array[0, 0].nbytes // _ALIGNMENT) * _ALIGNMENT
     require_memory(batch * heads * pitch, "an aligned copy of a tensor")
-    raw = np.full(batch * heads * pitch + _ALIGNMENT, 0xFF, np.uint8)
+    raw = aligned_empty((batch * heads * pitch,), np.uint8, _ALIGNMENT)
+    raw.fill(0xFF)
     strides = heads * pitch, pitch, channels * array.itemsize, array.itemsize
-    return np.ndarray(array.shape, array.dtype, raw, -raw.ctypes.data % _ALIGNMENT, strides)
+    return np.ndarray(array.shape, array.dtype, raw, strides=strides)
 
 
 def _aligned_copy(vector: NDArray[Any]) -> NDArray[Any]:

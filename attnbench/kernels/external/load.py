@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from attnbench.errors import InputError
+from attnbench.kernels.external.cuda_file import CudaFileKernel
 from attnbench.kernels.external.function import FunctionKernel
 from attnbench.kernels.external.library import LibraryKernel
 from attnbench.kernels.protocol import Backend, Kernel, Prepared
@@ -25,6 +26,8 @@ def kernel_in_file(spec: str) -> Kernel | None:
         return as_kernel(load_object(python["path"], python["name"] or "attention"), spec, path)
     if _LIBRARY_FILE.fullmatch(spec):
         return LibraryKernel(spec, _existing(spec))
+    if spec.endswith(".cu"):
+        return CudaFileKernel(spec, _existing(spec))
     if _C_SOURCE.fullmatch(spec):
         raise InputError(f"{spec} is source code: build a library (cc -O3 -shared -fPIC -o libmine.so) and name that")
     return None

@@ -1,5 +1,7 @@
 """Folding key padding into the mask, for kernels that take one mask and know nothing of padding."""
 
+from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +9,7 @@ from numpy.typing import NDArray
 
 from attnbench.masks.mask import Mask, concatenated_ranges
 from attnbench.memory import require_memory
-from attnbench.problem.problem import Problem
+from attnbench.problem.problem import Problem, Tensors
 
 
 class Share(NamedTuple):
@@ -26,6 +28,21 @@ def shares_of(problem: Problem) -> list[Share]:
         for item, padded in enumerate(problem.key_padding)
         for mask, heads in problem.heads_by_mask.items()
     ]
+
+
+def pieces_of(problem: Problem, tensors: Tensors) -> Iterator[tuple[Tensors, Mask]]:
+    """4-D views of the tensors, each under one mask. Those of contiguous tensors are contiguous."""
+    q, k, v, out, scales = tensors
+    for mask, items, heads in shares_of(problem):
+        if len(heads) < problem.heads:
+            for item, head in product(items, heads):
+                own, shared = (np.s_[item : item + 1, at : at + 1] for at in (head, head // problem.group))
+                yield Tensors(q[own], k[shared], v[shared], out[own], scales), mask
+        elif len(items) < problem.batch:
+            batch = slice(items.start, items.stop)
+            yield Tensors(q[batch], k[batch], v[batch], out[batch], scales), mask
+        else:
+            yield tensors, mask
 
 
 def without_keys(mask: Mask, padded: NDArray[np.bool_]) -> Mask:
