@@ -27,6 +27,11 @@ _BUILT_IN: dict[Backend, dict[str, str]] = {
         "torch-sparse": "peers.sparse:CPU_SPARSE",
     },
     "gpu": {
+        "auto": "cuda.kernels:AUTO",
+        "cuda-hopper": "cuda.kernels:HOPPER",
+        "cuda-tile": "cuda.kernels:TILE",
+        "cuda-rows": "cuda.kernels:ROWS",
+        "cupy-dense": "cuda.kernels:DENSE",
         "torch-sdpa": "peers.sdpa:GPU_SDPA",
         "torch-cudnn": "peers.sdpa:GPU_CUDNN",
         "torch-flash": "peers.sdpa:GPU_FLASH",

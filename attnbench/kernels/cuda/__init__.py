@@ -1,0 +1,1 @@
+"""The GPU kernels: CUDA sources, their plans, and their launch from CuPy."""

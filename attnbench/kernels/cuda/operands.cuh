@@ -1,0 +1,118 @@
+// What every kernel is given, and how elements of each type are read and written.
+// Needs ELEMENT (a Kind), HEAD_DIM and VALUE_DIM.
+#ifndef ATTNBENCH_OPERANDS_CUH
+#define ATTNBENCH_OPERANDS_CUH
+#include "ptx.cuh"
+
+constexpr Kind KIND = Kind::ELEMENT;
+constexpr int ITEM = KIND == Kind::fp64 ? 8 : KIND == Kind::fp32 ? 4 : KIND == Kind::int8 ? 1 : 2;
+using Sum = Choose<KIND == Kind::fp64, double, float>::type;
+
+// A row's maximum before its first key. It is finite so that a masked score less it is -infinity, never NaN.
+constexpr Sum LOWEST = Sum(KIND == Kind::fp64 ? -1e308 : -3e38);
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+
+struct Tensor {
+  char* data;
+  i64 batch_stride, head_stride, row_stride;  // in bytes
+
+  DEVICE char* row(int batch, int head, int position) const {
+    return data + batch * batch_stride + head * head_stride + position * row_stride;
+  }
+};
+
+// operands.py packs this.
+struct Operands {
+  Tensor q, k, v, out;
+  Sum* partials;  // for each piece of a cut row: VALUE_DIM weighted sums, the maximum, and the sum of the weights
+  Sum scale;      // from a dot product to a base-2 exponent
+  Sum out_scale;  // from a step of V to a step of the output; 1 unless the type is int8
+  u32 heads, group;
+
+  DEVICE Sum* partial(i64 slot) const { return partials + slot * (VALUE_DIM + 2); }
+};
+
+template <class To, class From>
+DEVICE To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class Value>
+DEVICE Value load(const Value* from) {
+  return bits_as<Value>(load_global<sizeof(Value)>(from));
+}
+
+template <class Value>
+DEVICE void store(Value* to, Value x) {
+  store_global<sizeof(Value)>(to, bits_as<Words<sizeof(Value)>>(x));
+}
+
+DEVICE double power_of_two(double x) { return exp2(x); }
+DEVICE float larger(float a, float b) { return fmaxf(a, b); }
+DEVICE double larger(double a, double b) { return fmax(a, b); }
+
+// The sum, or the maximum, over each aligned group of WIDTH lanes.
+template <int WIDTH, class Value>
+DEVICE Value sum_across(Value x) {
+#pragma unroll
+  for (int other = 1; other < WIDTH; other *= 2) x += __shfl_xor_sync(WHOLE_WARP, x, other);
+  return x;
+}
+
+template <int WIDTH, class Value>
+DEVICE Value largest_across(Value x) {
+#pragma unroll
+  for (int other = 1; other < WIDTH; other *= 2) x = larger(x, __shfl_xor_sync(WHOLE_WARP, x, other));
+  return x;
+}
+
+// Element i of a chunk of floats.
+template <int BYTES>
+DEVICE Sum element(const Words<BYTES>& x, int i) {
+  if constexpr (KIND == Kind::fp64) return bits_as<double>(Words<8>{{x.at[2 * i], x.at[2 * i + 1]}});
+  else if constexpr (KIND == Kind::fp32) return __uint_as_float(x.at[i]);
+  else if constexpr (KIND == Kind::fp16) return widen_fp16(x.at[i / 2] >> i % 2 * 16);
+  else return __uint_as_float(i % 2 ? x.at[i / 2] & 0xffff0000 : x.at[i / 2] << 16);
+}
+
+// Within 2^22 of this float, a step of its bits is a step of 1. So adding it rounds a float into the low bits, and an
+// integer sum that starts from its bits can be read as a float: both are far quicker than a conversion.
+constexpr float ROUNDER = 12582912.f;
+constexpr int ROUNDER_BITS = 0x4b400000;
+[[maybe_unused]] constexpr float LOG2_255 = 7.99435344f;  // added to an exponent, it makes the largest probability 255
+
+// Four floats rounded to bytes, in one word.
+DEVICE u32 round_to_bytes(float a, float b, float c, float d) {
+  auto pair = [](float low, float high) {
+    return __byte_perm(__float_as_uint(low + ROUNDER), __float_as_uint(high + ROUNDER), 0x0040);
+  };
+  return __byte_perm(pair(a, b), pair(c, d), 0x5410);
+}
+
+DEVICE float sum_of_bytes(u32 x) { return __int_as_float(dot_bytes<false>(x, 0x01010101, ROUNDER_BITS)) - ROUNDER; }
+
+// Divide COUNT weighted sums by the sum of their weights, and store them as neighbouring elements of the output.
+template <int COUNT>
+DEVICE void store_output(const Operands& operands, char* to, const Sum* sums, Sum total) {
+  const Sum factor = operands.out_scale / total;
+  Sum x[round_up(COUNT, 4)] = {};
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) {
+    x[i] = total == 0 ? 0 : sums[i] * factor;
+    if constexpr (KIND == Kind::int8) x[i] = fminf(fmaxf(x[i], -127), 127);
+  }
+  Words<COUNT * ITEM> packed;
+#pragma unroll
+  for (int w = 0; w < ceil_div(COUNT * ITEM, 4); w++) {
+    if constexpr (KIND == Kind::fp64) packed.at[w] = bits_as<Words<8>>(double(x[w / 2])).at[w % 2];
+    else if constexpr (KIND == Kind::fp32) packed.at[w] = __float_as_uint(x[w]);
+    else if constexpr (KIND == Kind::int8) packed.at[w] = round_to_bytes(x[4 * w], x[4 * w + 1], x[4 * w + 2], x[4 * w + 3]);
+    else packed.at[w] = narrow_pair<KIND>(x[2 * w], x[2 * w + 1]);
+  }
+  store_global<COUNT * ITEM>(to, packed);
+}
+
+#endif

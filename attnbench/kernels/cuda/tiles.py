@@ -1,0 +1,86 @@
+"""Launching tile.cu and hopper.cu: the shape of a block, and the height of a window."""
+
+import struct
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from attnbench.kernels.cuda.operands import Launches, as_struct, exponent_scale, shape_constants
+from attnbench.kernels.cuda.program import Program
+from attnbench.kernels.cuda.runtime import Gpu, Specs
+from attnbench.kernels.cuda.shares import cached_plan
+from attnbench.kernels.cuda.tile_plan import plan_tiles
+from attnbench.kernels.plan.windows import estimate_fill
+from attnbench.kernels.protocol import Prepared
+from attnbench.problem.dtypes import FP32, INT8, DType
+from attnbench.problem.problem import Problem, Tensors
+from attnbench.stages import stage
+
+WIDEST = 256  # channels: the output's accumulators must fit in registers
+_SHORT_WINDOW_COST = 1.2  # of a place in a window of 64 rows against one of 128, which reads K and V half as often
+
+
+class Variant(NamedTuple):
+    name: str  # "tile" or "hopper"
+    dtype: DType
+    d: int
+    dv: int
+    height: int
+    sign: int = 1  # of the scale
+    out_alignment: int = 16
+
+
+def heights(name: str, dtype: DType, d: int, dv: int) -> tuple[int, ...]:
+    """A warp of tile.cu takes 32 rows only where two sets of accumulators fit in its registers."""
+    return (64, 128) if name == "hopper" or (dtype is not FP32 and max(d, dv) <= 128) else (64,)
+
+
+@cache
+def tile_program(variant: Variant, shared_limit: int) -> Program:
+    name, dtype, d, dv, height, sign, out_alignment = variant
+    item = dtype.stored.itemsize
+    k_bytes, v_bytes = (-(-width * item // 128) * 128 for width in (d, dv))
+    if name == "hopper":
+        threads, step, shared = 2 * height, 64, height * k_bytes + 2 * 64 * (k_bytes + v_bytes)
+        blocks = 1 if max(d, dv) > 128 else 4 if max(d, dv) <= 64 and height == 64 else 2
+    else:
+        # fp32 has two sums for every score, and twice the bytes.
+        threads, step = 128, 64 if dtype is not FP32 else 32
+        if dtype is FP32 and (dv > 128 or height * k_bytes + step * (k_bytes + v_bytes) > shared_limit):
+            step = 16
+        shared = height * k_bytes + step * (k_bytes + v_bytes)
+        blocks = 2 if height == 128 or max(d, dv) > 128 else 3 if max(d, dv) > 64 or dtype is FP32 else 4
+    run = {FP32: 4, INT8: 4}.get(dtype, 2)  # the neighbouring columns that a thread holds and one store can write
+    constants = {"HEIGHT": height, "THREADS": threads, "STEP": step, "BLOCKS": blocks, "SIGN": f"({sign})"}
+    constants["OUT_WIDE"] = min(run, out_alignment // item)
+    return Program(name, (*shape_constants(dtype, d, dv), *constants.items()), threads, shared)  # type: ignore[arg-type]
+
+
+def places_for_entry(problem: Problem, height: int) -> float:
+    """About how many scores windows of this height compute for each one that the masks keep."""
+    weights = {mask: mask.nnz * len(heads) for mask, heads in problem.heads_by_mask.items() if mask.nnz}
+    with stage("plan"):
+        places = sum(weight / max(estimate_fill(mask, height), 1 / height) for mask, weight in weights.items())
+    return places / max(1, sum(weights.values()))
+
+
+def best_height(name: str, problem: Problem, specs: Specs) -> int:
+    tall_windows = problem.batch * problem.heads * -(-problem.m // 128)
+    if 128 not in heights(name, problem.dtype, problem.d, problem.dv) or tall_windows < specs.processors:
+        return 64
+    return 128 if places_for_entry(problem, 128) <= _SHORT_WINDOW_COST * places_for_entry(problem, 64) else 64
+
+
+def prepare_tiles(name: str, gpu: Gpu, problem: Problem, tensors: Tensors, height: int) -> Prepared:
+    plan = cached_plan(gpu, problem, ("tiles", height), partial(plan_tiles, gpu, problem, height))
+    launches, scale = Launches(gpu, problem), exponent_scale(problem, tensors)
+    # The kernels take a row's maximum before they scale it, and mask with -infinity: both need a positive scale.
+    sign = int(np.sign(scale)) if abs(scale) > 1e-37 else 0
+    q, k, v = map(launches.in_chunks, tensors[:3])
+    operands = launches.operands(tensors._replace(q=q, k=k, v=v), abs(scale) if sign else 1, plan.slots)
+    variant = Variant(name, problem.dtype, problem.d, problem.dv, height, sign, launches.alignment(tensors.out))
+    addresses = as_struct(struct.pack("5Q", *map(launches.address, plan.arrays)))
+    launches.add(tile_program(variant, gpu.specs.shared_bytes), plan.jobs, operands, addresses)
+    launches.merge(operands, plan.cuts)
+    return launches.prepared(tensors.out, f"{height} rows, fill {plan.fill:.2f}")
