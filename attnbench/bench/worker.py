@@ -1,0 +1,116 @@
+"""A process in which kernels run, so that a crash or a hang costs one result and no more."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import Any, Self
+
+from attnbench.measure.progress import Step, announce
+
+HEARTBEAT = 0.1  # seconds: the worker repeats a step no more often than this
+_THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA")
+_SIGNAL_HINTS = {signal.SIGKILL.value: ", most likely for using too much memory"}
+
+
+class WorkerError(Exception):
+    """The worker died, hung, or met an error that is not the user's input. `status` is "crashed" or "timeout"."""
+
+    def __init__(self, status: str, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status, self.reason = status, reason
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+class Worker:
+    """Starts on the first call, and again after it was closed or died. Its libraries load with `threads` set."""
+
+    def __init__(self, threads: int, timeout: float = math.inf, shared_files: Sequence[int] = ()) -> None:
+        self.threads, self.timeout, self._shared_files = threads, timeout, shared_files
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None
+
+    def call(self, function: Any, *arguments: Any) -> Any:
+        """Run a picklable function, or one named "module:function", in the worker, and return its result.
+
+        The timeout runs from each `announce(text, limited=True)` there to the next announcement. InputError and
+        OSError are raised again here; all else is a WorkerError.
+        """
+        step = Step("starting", limited=False)
+        try:
+            if self._process is None:
+                self._start()
+            self._pipe.send((function, arguments))
+            while self._pipe.poll(min(self.timeout + HEARTBEAT, 1e6) if step.limited else None):
+                if not isinstance(message := self._pipe.recv(), Step):
+                    break
+                announce(*(step := message))
+            else:
+                raise WorkerError("timeout", f"still {step.text} after {self.timeout:g} s; --timeout sets the limit")
+        except (EOFError, ConnectionError):
+            raise WorkerError("crashed", f"{_ending(self.close(grace=1))} while {step.text}") from None
+        except BaseException:
+            self.close()
+            raise
+        value, error = message
+        if error is not None:
+            raise error
+        return value
+
+    def _start(self) -> None:
+        # The guard's input ends when this process does, even by kill -9, and it then kills the worker and all that the
+        # worker started. A thread in the worker could not: a hung kernel may hold the interpreter's lock.
+        self._guard = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, process_group=0)
+        self._pipe, far_end = Pipe()
+        with far_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "attnbench.bench.serve", str(far_end.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # what a kernel prints must not get among the results
+                env=_environment(self.threads),
+                pass_fds=[far_end.fileno(), *self._shared_files],
+                process_group=self._guard.pid,
+            )
+
+    def close(self, grace: float = 0) -> int | None:
+        """End the worker and its children, and return its exit code."""
+        if (process := self._process) is None:
+            return None
+        self._process, deadline = None, time.monotonic() + grace
+        while process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.005)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        process.kill()
+        self._pipe.close()
+        self._guard.communicate()
+        return process.wait()
+
+
+def _environment(threads: int) -> dict[str, str]:
+    counts = [*(f"{library}_NUM_THREADS" for library in _THREAD_VARIABLES), "VECLIB_MAXIMUM_THREADS"]
+    # Idle OpenBLAS threads spin for 2^24 cycles, a few milliseconds, and not for a tenth of a second.
+    return {"OPENBLAS_THREAD_TIMEOUT": "24", **os.environ, **dict.fromkeys(counts, str(threads))}
+
+
+def _ending(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"the process exited with status {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"the process was killed by {name} ({signal.strsignal(-code)}){_SIGNAL_HINTS.get(-code, '')}"

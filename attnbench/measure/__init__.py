@@ -1,0 +1,1 @@
+"""Gold, error, timers and rates: everything that judges a kernel."""

@@ -1,0 +1,29 @@
+"""Telling whoever waits what is going on. The worker's parent also uses it to tell a slow kernel from a hung one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+
+class Step(NamedTuple):
+    text: str  # "preparing"
+    limited: bool  # a kernel's own code is running, so the timeout applies
+
+
+Listener = Callable[[Step], None]
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+def announce(text: str, limited: bool = False) -> None:
+    if listener := _listener.get():
+        listener(Step(text, limited))
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)

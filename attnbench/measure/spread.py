@@ -1,0 +1,34 @@
+"""Running the harness's own array work on every core."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+from attnbench.cores import usable_cores
+
+Job = TypeVar("Job")
+Answer = TypeVar("Answer")
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def spread(work: Callable[[Job], Answer], jobs: Iterable[Job], parallel: bool) -> Iterator[Answer]:
+    """`map(work, jobs)`, drawing only a few jobs ahead. BLAS's own threads stay asleep, or they would spin on."""
+    with _blas().limit(limits=1):
+        if not parallel:
+            yield from map(work, jobs)
+            return
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            running: deque[Future[Answer]] = deque()
+            for job in jobs:
+                running.append(pool.submit(work, job))
+                if len(running) > 2 * usable_cores():
+                    yield running.popleft().result()
+            yield from (future.result() for future in running)

@@ -1,0 +1,1 @@
+"""The result record, its file, and its tables and exports."""
