@@ -23,6 +23,13 @@ DEVICE Words<BYTES> load_global(const void* from) {
   }
 }
 
+// A load that is meant to be early. The compiler would move an ordinary one down to its use, and wait for it there.
+DEVICE u32 load_ahead(const void* from) {
+  u32 x;
+  asm volatile("ld.global.b32 %0, [%1];" : "=r"(x) : "l"(from) : "memory");
+  return x;
+}
+
 template <int BYTES>
 DEVICE void store_global(void* to, const Words<BYTES>& x) {
   if constexpr (BYTES == 16) *static_cast<uint4*>(to) = {x.at[0], x.at[1], x.at[2], x.at[3]};
@@ -30,6 +37,26 @@ DEVICE void store_global(void* to, const Words<BYTES>& x) {
   else if constexpr (BYTES == 4) *static_cast<u32*>(to) = x.at[0];
   else if constexpr (BYTES == 2) *static_cast<unsigned short*>(to) = x.at[0];
   else *static_cast<unsigned char*>(to) = x.at[0];
+}
+
+// `base + index * stride` in one instruction. Left to itself the compiler takes five, and keeps parts of them in registers.
+DEVICE const char* step_address(const char* base, int index, int stride) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(index), "r"(stride));
+  return base;
+}
+
+// threadIdx.x and blockIdx.x, read anew. What follows from them is then computed where it is used, and does not take up
+// registers all through a loop.
+DEVICE u32 thread_afresh() {
+  u32 x;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(x));
+  return x;
+}
+
+DEVICE u32 block_afresh() {
+  u32 x;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(x));
+  return x;
 }
 
 // Shared memory, by its 32-bit addresses.

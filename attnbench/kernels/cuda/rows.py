@@ -18,7 +18,7 @@ _MOST_LANES = 256
 
 @cache
 def rows_program(dtype: DType, d: int, dv: int, alignment: int) -> tuple[Program, int, int]:
-    """The variant for rows that can be read `alignment` bytes at a time, its pieces for a block, and its slices of V."""
+    """The variant that reads `alignment` bytes at a time, with the pieces in a block and the slices of V."""
     wide = alignment // dtype.stored.itemsize
     k_chunks, v_chunks = d // wide, dv // wide
     chunks = max(k_chunks, v_chunks)

@@ -51,6 +51,11 @@ struct Strip {
     for (int e = 0; e < COLUMNS / 2; e++) out[e] *= shrink[e / 2 % 2];
   }
 
+  // Late in a window, few tiles raise a maximum.
+  DEVICE void rescale_if_needed(const float (&shrink)[2]) {
+    if (__any_sync(WHOLE_WARP, shrink[0] != 1 || shrink[1] != 1)) rescale(shrink);
+  }
+
   // Turn scores into weights against the running maximum.
   DEVICE void weigh(Scores& s, float scale, float (&shrink)[2]) {
 #pragma unroll
@@ -67,26 +72,22 @@ struct Strip {
     }
   }
 
-  // The same as 16-bit operands, one for each 16 keys, with `out` ready to take their products.
-  DEVICE void weigh_narrow(Scores& s, float scale, Words<16>* p) {
-    float shrink[2];
-    weigh(s, scale, shrink);
-    rescale(shrink);
+  // Weights as 16-bit operands, one for each 16 keys.
+  static DEVICE void narrow(const Scores& s, Words<16>* p) {
 #pragma unroll
     for (int w = 0; w < STEP / 4; w++) p[w / 4].at[w % 4] = narrow_pair<KIND>(s[2 * w], s[2 * w + 1]);
   }
 
-  // The same as bytes, one operand for each 32 keys, from scores that hold ROUNDER too. They are measured against the
+  // Turn scores into bytes, one operand for each 32 keys. They are measured against the
   // row's maximum in this tile, or the tail of a peaked row would round to zero; `weight` is what one is worth.
-  DEVICE void weigh_bytes(const Scores& s, float scale, Words<16>* p, float (&weight)[2]) {
-    float shrink[2];
+  DEVICE void weigh_bytes(const Scores& s, float scale, Words<16>* p, float (&shrink)[2], float (&weight)[2]) {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-      const float high = fmaxf(row_maximum(s, h), LOWEST), scaled = __fmul_rn(high - SIGN * ROUNDER, scale);
+      const float high = fmaxf(row_maximum(s, h), LOWEST), scaled = __fmul_rn(high, scale);
       shrink[h] = raise(h, scaled);
       weight[h] = power_of_two(scaled - top[h]);
       auto probability = [&](int e) { return power_of_two((s[e] - high) * scale + LOG2_255); };
-      int sum = ROUNDER_BITS;
+      int sum = 0;
 #pragma unroll
       for (int c = 0; c < STEP / 16; c++) {
         const int e = 8 * c + 2 * h;
@@ -94,13 +95,13 @@ struct Strip {
         p[c / 2].at[c % 2 * 2 + h] = bytes;
         sum = dot_bytes<false>(bytes, 0x01010101, sum);
       }
-      total[h] += weight[h] * (__int_as_float(sum) - ROUNDER);
+      total[h] += weight[h] * sum;
     }
-    if (__any_sync(WHOLE_WARP, shrink[0] != 1 || shrink[1] != 1)) rescale(shrink);
   }
 
   // Write the window's rows 16 * strip onwards: to the output, or as partial results if the window was cut.
-  DEVICE void finish(const Operands& operands, const Plan& plan, const Place& place, int strip) {
+  DEVICE void finish(const Operands& operands, const Plan& plan, int strip) {
+    const Place place = load(&plan.jobs[block_afresh()].place);
     const int t = threadIdx.x % 4;
 #pragma unroll
     for (int h = 0; h < 2; h++) {

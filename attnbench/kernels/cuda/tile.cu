@@ -16,6 +16,10 @@ DEVICE u32 moved(u32 address, int down, int along) {
   return (address ^ along % 8 * 16) + (along / 8 * ROWS + down) * 128;
 }
 
+// No load moves across this. ptxas would read shared memory so far ahead that it ran out of registers, and read the
+// plan so late that it had to wait.
+DEVICE void keep_loads_in_place() { __syncwarp(); }
+
 // An fp32 operand as a TF32 number and the remainder. Three products of such parts have fp32's accuracy.
 struct Split {
   Words<16> big, small;
@@ -29,27 +33,24 @@ struct Split {
   }
 };
 
-// c += A B, where B is word i of `top` and word j of `bottom`. Tensor cores truncate at every addition, so the two
-// small products have a sum of their own.
+// c += A B, where B is word i of `top` and word j of `bottom`. Tensor cores truncate at every addition, so a long
+// sum keeps the two small products apart, in `correction`.
 DEVICE void mma_split(float* c, float* correction, const Split& a, const Split& top, int i, const Split& bottom, int j) {
   mma<Kind::fp32>(correction, a.small, top.big.at[i], bottom.big.at[j]);
   mma<Kind::fp32>(c, a.big, top.big.at[i], bottom.big.at[j]);
   mma<Kind::fp32>(correction, a.big, top.small.at[i], bottom.small.at[j]);
 }
 
-// s = Q K^T, plus ROUNDER for int8.
+// s += Q K^T.
 DEVICE void score(Scores (&s)[STRIPS], u32 queries, u32 keys) {
-  const u32 lane = threadIdx.x % 32;
-  const u32 q = queries + swizzled(threadIdx.x / 32 * STRIPS * 16 + lane % 16, lane / 16);
+  const u32 thread = thread_afresh(), lane = thread % 32;
+  const u32 q = queries + swizzled(thread / 32 * STRIPS * 16 + lane % 16, lane / 16);
   const u32 k = keys + swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2);
   Scores correction[STRIPS] = {};
-  int whole[STRIPS][STEP / 2];
-#pragma unroll
-  for (int r = 0; r < STRIPS; r++)
-#pragma unroll
-    for (int e = 0; e < STEP / 2; e++) s[r][e] = 0, whole[r][e] = ROUNDER_BITS;
+  int whole[STRIPS][STEP / 2] = {};
 
-#pragma unroll
+  constexpr int UNROLLED = KIND == Kind::fp32 ? 4 : K_STEPS;  // more splits than that at once run out of registers
+#pragma unroll UNROLLED
   for (int c = 0; c < K_STEPS; c++) {
     Words<16> a[STRIPS];
 #pragma unroll
@@ -73,16 +74,19 @@ DEVICE void score(Scores (&s)[STRIPS], u32 queries, u32 keys) {
   for (int r = 0; r < STRIPS; r++)
 #pragma unroll
     for (int e = 0; e < STEP / 2; e++) {
-      if constexpr (KIND == Kind::int8) s[r][e] = __int_as_float(whole[r][e]);
+      if constexpr (KIND == Kind::int8) s[r][e] = whole[r][e];
       if constexpr (KIND == Kind::fp32) s[r][e] += correction[r][e];
     }
 }
 
 DEVICE void add_values_narrow(Rows (&rows)[STRIPS], Scores (&s)[STRIPS], float scale, u32 values) {
   Words<16> p[STRIPS][STEP / 16];
+  float shrink[STRIPS][2];
 #pragma unroll
-  for (int r = 0; r < STRIPS; r++) rows[r].weigh_narrow(s[r], scale, p[r]);
-  const u32 v = values + swizzled(threadIdx.x % 16, threadIdx.x % 32 / 16);
+  for (int r = 0; r < STRIPS; r++) rows[r].weigh(s[r], scale, shrink[r]), Rows::narrow(s[r], p[r]);
+#pragma unroll
+  for (int r = 0; r < STRIPS; r++) rows[r].rescale_if_needed(shrink[r]);
+  const u32 lane = thread_afresh() % 32, v = values + swizzled(lane % 16, lane / 16);
 #pragma unroll
   for (int c = 0; c < STEP / 16; c++)
 #pragma unroll
@@ -100,15 +104,15 @@ DEVICE void add_values_narrow(Rows (&rows)[STRIPS], Scores (&s)[STRIPS], float s
 // whose scores it holds, so V needs no repacking and P no shuffle.
 DEVICE void add_values_bytes(Rows (&rows)[STRIPS], Scores (&s)[STRIPS], float scale, u32 values) {
   Words<16> p[STRIPS][ceil_div(STEP, 32)];
-  float weight[STRIPS][2];
+  float weight[STRIPS][2], shrink[STRIPS][2];
 #pragma unroll
-  for (int r = 0; r < STRIPS; r++) rows[r].weigh_bytes(s[r], scale, p[r], weight[r]);
-  const u32 v = values + swizzled(threadIdx.x % 32, 0);
+  for (int r = 0; r < STRIPS; r++) rows[r].weigh_bytes(s[r], scale, p[r], shrink[r], weight[r]);
+#pragma unroll
+  for (int r = 0; r < STRIPS; r++) rows[r].rescale_if_needed(shrink[r]);
+  const u32 v = values + swizzled(thread_afresh() % 32, 0);
 #pragma unroll
   for (int j = 0; j < V_BYTES / 16; j++) {
-    int sums[STRIPS][8];
-#pragma unroll
-    for (int e = 0; e < STRIPS * 8; e++) sums[e / 8][e % 8] = ROUNDER_BITS;
+    int sums[STRIPS][8] = {};
 #pragma unroll
     for (int c = 0; c < STEP / 32; c++) {
       const Words<16> b = load_matrices_transposed(moved<STEP>(v, 32 * c, j));
@@ -123,7 +127,8 @@ DEVICE void add_values_bytes(Rows (&rows)[STRIPS], Scores (&s)[STRIPS], float sc
 #pragma unroll
     for (int r = 0; r < STRIPS; r++)
 #pragma unroll
-      for (int e = 0; e < 8; e++) rows[r].out[8 * j + e] += weight[r][e / 2 % 2] * (__int_as_float(sums[r][e]) - ROUNDER);
+      for (int e = 0; e < 8; e++) rows[r].out[8 * j + e] += weight[r][e / 2 % 2] * sums[r][e];
+    keep_loads_in_place();
   }
 }
 
@@ -132,11 +137,12 @@ DEVICE void add_values_bytes(Rows (&rows)[STRIPS], Scores (&s)[STRIPS], float sc
 DEVICE void add_values_split(Rows& rows, Scores& s, float scale, u32 values) {
   float shrink[2];
   rows.weigh(s, scale, shrink);
-  const u32 key = threadIdx.x % 4 * 2, chunk = threadIdx.x % 32 / 4;
+  rows.rescale_if_needed(shrink);
+  const u32 lane = thread_afresh() % 32, key = lane % 4 * 2, chunk = lane / 4;
   const u32 even = values + swizzled(key, chunk), odd = values + swizzled(key + 1, chunk);
 #pragma unroll
   for (int panel = 0; panel < V_BYTES / 128; panel++) {
-    float sums[16] = {}, correction[16] = {};
+    float sums[16] = {};
 #pragma unroll
     for (int j = 0; j < STEP / 8; j++) {
       const float weights[] = {s[4 * j], s[4 * j + 2], s[4 * j + 1], s[4 * j + 3]};
@@ -144,13 +150,11 @@ DEVICE void add_values_split(Rows& rows, Scores& s, float scale, u32 values) {
       const Split top(load_shared_chunk(moved<STEP>(even, 8 * j, 8 * panel)));
       const Split bottom(load_shared_chunk(moved<STEP>(odd, 8 * j, 8 * panel)));
 #pragma unroll
-      for (int i = 0; i < 4; i++) mma_split(sums + 4 * i, correction + 4 * i, p, top, i, bottom, i);
+      for (int i = 0; i < 4; i++) mma_split(sums + 4 * i, sums + 4 * i, p, top, i, bottom, i);
     }
 #pragma unroll
-    for (int e = 0; e < 16; e++) {
-      float& out = rows.out[16 * panel + e];
-      out = out * shrink[e / 2 % 2] + (sums[e] + correction[e]);
-    }
+    for (int e = 0; e < 16; e++) rows.out[16 * panel + e] += sums[e];
+    keep_loads_in_place();
   }
 }
 
@@ -174,7 +178,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) tile(const Operand
     u32 keep[STRIPS];
 #pragma unroll
     for (int r = 0; r < STRIPS; r++) keep[r] = read_bitmap(plan, walk, step, strip + r);
-    Scores s[STRIPS];
+    keep_loads_in_place();
+    Scores s[STRIPS] = {};
     score(s, queries, keys);
 #pragma unroll
     for (int r = 0; r < STRIPS; r++) Rows::mask(s[r], keep[r]);
@@ -193,5 +198,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) tile(const Operand
   }
   wait_for_copies();  // a window with no keys has not waited for Q
 #pragma unroll
-  for (int r = 0; r < STRIPS; r++) rows[r].finish(operands, plan, place, strip + r);
+  for (int r = 0; r < STRIPS; r++) rows[r].finish(operands, plan, strip + r);
 }

@@ -49,8 +49,10 @@ def tile_program(variant: Variant, shared_limit: int) -> Program:
         threads, step = 128, 64 if dtype is not FP32 else 32
         if dtype is FP32 and (dv > 128 or height * k_bytes + step * (k_bytes + v_bytes) > shared_limit):
             step = 16
+        if dtype is INT8 and dv > 192:
+            step = 32
         shared = height * k_bytes + step * (k_bytes + v_bytes)
-        blocks = 2 if height == 128 or max(d, dv) > 128 else 3 if max(d, dv) > 64 or dtype is FP32 else 4
+        blocks = 2 if height == 128 or dtype is FP32 or max(d, dv) > 128 else 3
     run = {FP32: 4, INT8: 4}.get(dtype, 2)  # the neighbouring columns that a thread holds and one store can write
     constants = {"HEIGHT": height, "THREADS": threads, "STEP": step, "BLOCKS": blocks, "SIGN": f"({sign})"}
     constants["OUT_WIDE"] = min(run, out_alignment // item)

@@ -56,7 +56,7 @@ struct Source {
     to += swizzled(threadIdx.x / 8, chunk);
 #pragma unroll
     for (int p = 0; p < PASSES; p++) {
-      const char* from = mine + i64(index[p]) * stride;
+      const char* from = step_address(mine, index[p], stride);
 #pragma unroll
       for (int panel = 0; panel < ceil_div(CHUNKS, 8); panel++) {
         const u32 place = to + (panel * PASSES + p) * PASS_ROWS * 128;
@@ -91,8 +91,8 @@ struct KeyReader {
   DEVICE void read(const Plan& plan, u32 step) {
     const int* listed = plan.keys + (start + step % STEPS_IN_TILE * STEP + threadIdx.x / 8);
 #pragma unroll
-    for (int p = 0; p < STEP / PASS_ROWS; p++) keys[p] = load(listed + p * PASS_ROWS);
-    start = load(plan.starts + (step + 1) / STEPS_IN_TILE);
+    for (int p = 0; p < STEP / PASS_ROWS; p++) keys[p] = load_ahead(listed + p * PASS_ROWS);
+    start = load_ahead(plan.starts + (step + 1) / STEPS_IN_TILE);
   }
 };
 
@@ -100,7 +100,7 @@ struct KeyReader {
 DEVICE u32 read_bitmap(const Plan& plan, const Walk& walk, u32 step, int strip) {
   const int tile = step / STEPS_IN_TILE;
   if (tile >= walk.masked_end) return ~0u;
-  const u32 word = load(plan.bitmaps + i64(tile + walk.bitmap_offset) * (HEIGHT * 2) + (strip * 32 + threadIdx.x % 32));
+  const u32 word = load_ahead(plan.bitmaps + i64(tile + walk.bitmap_offset) * (HEIGHT * 2) + (strip * 32 + threadIdx.x % 32));
   return word >> step % STEPS_IN_TILE * (STEP / 4);
 }
 

@@ -144,5 +144,5 @@ class HostGpu(runtime.Gpu):
 @contextmanager
 def host_gpu(specs=H100, **settings):
     gpu = HostGpu(specs, **settings)
-    with mock.patch.object(runtime, "_current", lambda: gpu):
+    with mock.patch.object(runtime, "_current", return_value=gpu):
         yield gpu

@@ -21,7 +21,7 @@ def compile_program(program, capability):
     from_cupy = "--std=c++17", "-ftz=true", f"-arch=sm_{capability}", "--device-as-default-execution-space"
     options = [option.encode() for option in (*program.options, *from_cupy, "--ptxas-options=-v")]
     (status,) = nvrtc.nvrtcCompileProgram(unit, len(options), options)
-    log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
+    log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log
     ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode()
     binary = fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)

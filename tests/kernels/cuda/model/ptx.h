@@ -10,10 +10,16 @@ Words<BYTES> load_global(const void* from) {
   return x;
 }
 
+inline u32 load_ahead(const void* from) { return load_global<4>(from).at[0]; }
+
 template <int BYTES>
 void store_global(void* to, const Words<BYTES>& x) {
   model::write_global(to, &x, BYTES);
 }
+
+inline const char* step_address(const char* base, int index, int stride) { return base + i64(index) * stride; }
+inline u32 thread_afresh() { return threadIdx.x; }
+inline u32 block_afresh() { return blockIdx.x; }
 
 using model::shared_base;
 using model::wait_for_copies;
