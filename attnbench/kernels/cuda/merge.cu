@@ -8,7 +8,7 @@ struct Cut {
 
 constexpr int SLICES = ceil_div(VALUE_DIM, 32);
 
-extern "C" __global__ void __launch_bounds__(128) merge(const Operands operands, const Words<16>* cuts, i64 count) {
+extern "C" __global__ void __launch_bounds__(128, 4) merge(const Operands operands, const Words<16>* cuts, i64 count) {
   const i64 warp = i64(blockIdx.x) * 4 + threadIdx.x / 32;
   if (warp >= count * SLICES) return;
   const Words<16> halves[] = {load(cuts + warp / SLICES * 2), load(cuts + warp / SLICES * 2 + 1)};

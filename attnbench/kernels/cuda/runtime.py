@@ -15,7 +15,6 @@ from attnbench.memory import format_bytes
 from attnbench.stages import stage
 
 _INSTALL = 'run `pip install ".[cuda13]"` in attnbench\'s folder, or ".[cuda12]" if `nvidia-smi` shows CUDA 12'
-_SHARED_WITHOUT_ASKING = 48 * 1024
 _MOST_BLOCKS = 2**31 - 1
 
 
@@ -91,8 +90,8 @@ class Gpu:
         """
         if grid[0] > _MOST_BLOCKS:
             raise TooLargeError(f"the kernel needs {grid[0]:,} blocks, and a launch can have {_MOST_BLOCKS:,}")
-        if shared > _SHARED_WITHOUT_ASKING and shared > function.max_dynamic_shared_size_bytes:
-            function.max_dynamic_shared_size_bytes = shared
+        if shared and shared > function.max_dynamic_shared_size_bytes:
+            function.max_dynamic_shared_size_bytes = shared  # past 48 kB a kernel has to ask
         return partial(function, grid, block, tuple(arguments), shared_mem=shared)
 
 

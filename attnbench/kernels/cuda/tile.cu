@@ -134,7 +134,7 @@ DEVICE void add_values_bytes(Rows (&rows)[STRIPS], Scores (&s)[STRIPS], float sc
 
 // A lane loads four neighbouring columns of the two keys whose scores it holds. Each step is summed from zero and
 // joins `out` on CUDA cores, or the tensor cores' truncation would build up along a row.
-DEVICE void add_values_split(Rows& rows, Scores& s, float scale, u32 values) {
+DEVICE void add_values_split(Rows& rows, Scores& s, u32 keep, float scale, u32 values) {
   float shrink[2];
   rows.weigh(s, scale, shrink);
   rows.rescale_if_needed(shrink);
@@ -142,6 +142,8 @@ DEVICE void add_values_split(Rows& rows, Scores& s, float scale, u32 values) {
   const u32 even = values + swizzled(key, chunk), odd = values + swizzled(key + 1, chunk);
 #pragma unroll
   for (int panel = 0; panel < V_BYTES / 128; panel++) {
+    // Rows with no key here are done. Asking again also makes ptxas finish these sums before it starts the next ones.
+    if (panel % 2 == 0 && !__any_sync(WHOLE_WARP, keep)) return;
     float sums[16] = {};
 #pragma unroll
     for (int j = 0; j < STEP / 8; j++) {
@@ -154,7 +156,6 @@ DEVICE void add_values_split(Rows& rows, Scores& s, float scale, u32 values) {
     }
 #pragma unroll
     for (int e = 0; e < 16; e++) rows.out[16 * panel + e] += sums[e];
-    keep_loads_in_place();
   }
 }
 
@@ -191,7 +192,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) tile(const Operand
       add_values_bytes(rows, s, operands.scale, values);
     } else if constexpr (KIND == Kind::fp32) {
 #pragma unroll
-      for (int r = 0; r < STRIPS; r++) add_values_split(rows[r], s[r], operands.scale, values);
+      for (int r = 0; r < STRIPS; r++) add_values_split(rows[r], s[r], keep[r], operands.scale, values);
     } else {
       add_values_narrow(rows, s, operands.scale, values);
     }

@@ -38,25 +38,30 @@ def heights(name: str, dtype: DType, d: int, dv: int) -> tuple[int, ...]:
 
 @cache
 def tile_program(variant: Variant, shared_limit: int) -> Program:
+    """BLOCKS, the blocks that share a multiprocessor, is the most that leaves each enough registers not to spill."""
     name, dtype, d, dv, height, sign, out_alignment = variant
-    item = dtype.stored.itemsize
+    item, widest = dtype.stored.itemsize, max(d, dv)
     k_bytes, v_bytes = (-(-width * item // 128) * 128 for width in (d, dv))
     if name == "hopper":
         threads, step, shared = 2 * height, 64, height * k_bytes + 2 * 64 * (k_bytes + v_bytes)
-        blocks = 1 if max(d, dv) > 128 else 4 if max(d, dv) <= 64 and height == 64 else 2
+        blocks = 1 if widest > 128 else 4 if widest <= 64 and height == 64 else 2
     else:
-        # fp32 has two sums for every score, and twice the bytes.
-        threads, step = 128, 64 if dtype is not FP32 else 32
-        if dtype is FP32 and (dv > 128 or height * k_bytes + step * (k_bytes + v_bytes) > shared_limit):
-            step = 16
-        if dtype is INT8 and dv > 192:
-            step = 32
+        threads, step = 128, _keys_at_a_time(dtype, dv)
+        if height * k_bytes + step * (k_bytes + v_bytes) > shared_limit:
+            step //= 2
         shared = height * k_bytes + step * (k_bytes + v_bytes)
-        blocks = 2 if height == 128 or dtype is FP32 or max(d, dv) > 128 else 3
-    run = {FP32: 4, INT8: 4}.get(dtype, 2)  # the neighbouring columns that a thread holds and one store can write
-    constants = {"HEIGHT": height, "THREADS": threads, "STEP": step, "BLOCKS": blocks, "SIGN": f"({sign})"}
-    constants["OUT_WIDE"] = min(run, out_alignment // item)
-    return Program(name, (*shape_constants(dtype, d, dv), *constants.items()), threads, shared)  # type: ignore[arg-type]
+        blocks = 3 if height == 64 and widest <= (64 if dtype is FP32 else 128) else 2
+    out_wide = min(2 if item == 2 else 4, out_alignment // item)  # a thread holds that many neighbouring columns
+    block = ("HEIGHT", height), ("THREADS", threads), ("STEP", step), ("BLOCKS", blocks)
+    constants = (*shape_constants(dtype, d, dv), *block, ("SIGN", f"({sign})"), ("OUT_WIDE", out_wide))
+    return Program(name, constants, threads, shared)
+
+
+def _keys_at_a_time(dtype: DType, dv: int) -> int:
+    """fp32 and int8 keep second sums beside the output's, so they have registers for fewer scores."""
+    if dtype is FP32:
+        return 32 if dv <= 128 else 16
+    return 32 if dtype is INT8 and dv > 192 else 64
 
 
 def places_for_entry(problem: Problem, height: int) -> float:

@@ -25,7 +25,7 @@ struct Choose<false, A, B> {
   using type = B;
 };
 
-constexpr u32 WHOLE_WARP = ~0u;
+[[maybe_unused]] constexpr u32 WHOLE_WARP = ~0u;
 
 __device__ constexpr int ceil_div(int x, int step) { return (x + step - 1) / step; }
 __device__ constexpr int round_up(int x, int step) { return ceil_div(x, step) * step; }
