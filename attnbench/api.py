@@ -129,7 +129,7 @@ def _check_arrays(arrays: list[Any]) -> Backend:
 
 @lru_cache(maxsize=8)
 def _pattern(text: str, shape: tuple[int, int]) -> Mask:
-    """Kept, with its plans, for callers who pass the same pattern or no mask in a loop."""
+    """Kept, with its plans, for callers who pass the same pattern or no mask in a loop. Files may change."""
     return load_mask(text, shape=shape)
 
 
@@ -139,7 +139,7 @@ def _masks(given: Any, shape: tuple[int, int], causal: bool) -> tuple[Mask, ...]
     for source in sources:
         if id(source) in loaded:
             continue
-        if source is None or (isinstance(source, str) and not names_file(source)):
+        if source is None or (isinstance(source, str) and not names_file(source) and ".py:" not in source):
             mask = _pattern("dense" if source is None else source, shape)
         else:
             mask = load_mask(source, shape=shape)

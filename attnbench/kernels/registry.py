@@ -54,7 +54,12 @@ def find_kernel(spec: KernelSpec, backend: Backend) -> Kernel | None:
         return kernel if kernel.backend == backend else None
     if spec not in _BUILT_IN[backend]:
         return None
-    module, name = _BUILT_IN[backend][spec].split(":")
+    return _built_in(_BUILT_IN[backend][spec])
+
+
+@cache
+def _built_in(place: str) -> Kernel:
+    module, name = place.split(":")
     return getattr(import_module(f"attnbench.kernels.{module}"), name)
 
 

@@ -128,7 +128,8 @@ def test_int8_keeps_the_tail_of_a_peaked_row(kernel):
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_every_16_bit_value_passes_through_unchanged(kernel, dtype):
     v = np.arange(65536, dtype=np.uint16).view(DTYPES[dtype].stored)
-    size = abs(v.astype(np.float32))
+    with np.errstate(invalid="ignore"):
+        size = abs(v.astype(np.float32))
     v = v[(size < 1e38) & ((size > 1e-37) | (size == 0))].reshape(1, -1)  # the bf16 instruction flushes subnormals
     zeros = np.zeros((1, 4), v.dtype)
     assert np.array_equal(attnbench.attention(zeros, zeros, v, kernel=kernel), v)
