@@ -115,7 +115,10 @@ class _Auto(_FusedKernel):
         # Not cuda-hopper until it has passed on hardware: ptxas has miscompiled wgmma code, which no model can see.
         if TILE.unavailable() or TILE.unsupported(problem):
             return ROWS
-        return TILE if tiles.places_for_entry(problem, 64) < _BREAK_EVEN[problem.dtype] else ROWS
+        limit, places = _BREAK_EVEN[problem.dtype], tiles.places_for_entry(problem, 64)
+        if limit / 3 < places < limit:  # on graphs the sampled windows are the fullest ones
+            places = tiles.places_for_entry(problem, 64, exact=True)
+        return TILE if places < limit else ROWS
 
     def impractical(self, problem: Problem) -> str | None:
         return self.choose(problem).impractical(problem)

@@ -1,6 +1,7 @@
 """The plan of `cuda-rows`: each row as one piece or several, with its keys."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from attnbench.kernels.cuda.operands import list_cuts
 from attnbench.kernels.cuda.runtime import Gpu, Specs
 from attnbench.kernels.cuda.shares import Share, Table, find_shares, require_places
+from attnbench.kernels.jit import jit
 from attnbench.kernels.plan.pieces import cut
 from attnbench.masks.mask import Mask, concatenated_ranges
 from attnbench.memory import require_memory
@@ -29,6 +31,7 @@ class RowPlan(NamedTuple):
 
 class _Rows(NamedTuple):
     pieces: NDArray[np.int32]
+    keys: NDArray[np.int32]
     cut_rows: NDArray[np.int64]
     counts: NDArray[np.int64]  # of their pieces
 
@@ -47,7 +50,7 @@ def _longest_row(mask: Mask) -> int:
 
 def plan_rows(gpu: Gpu, problem: Problem, longest: int) -> RowPlan:
     shares, keys = find_shares(problem), Table()
-    plans = [_cut_rows(share, longest, keys) for share in shares]
+    plans = [_rows_of(share, longest, keys) for share in shares]
     slots = max(int(plan.counts.sum()) for plan in plans)
     batch = 1 if len(shares[0].items) == problem.batch else problem.batch
     heads = 1 if len(shares[0].heads) == problem.heads else problem.heads
@@ -67,10 +70,43 @@ def plan_rows(gpu: Gpu, problem: Problem, longest: int) -> RowPlan:
     return RowPlan(gpu.upload(pieces, "the plan"), keys.upload(gpu), gpu.upload(joined, "the plan"), slots)
 
 
-def _cut_rows(share: Share, longest: int, keys: Table) -> _Rows:
-    degrees, places = _list_keys(share, keys)
-    require_memory(96 * (len(degrees) + int(degrees.sum()) // longest), "cutting rows into pieces")
-    row, first, length, counts = cut(degrees, longest)
+def _rows_of(share: Share, longest: int, keys: Table) -> _Rows:
+    """The mask's own pieces, less the padded keys, and pointing into `keys`."""
+    n = share.mask.shape[1]
+    rows = share.mask.cached(("row pieces", longest), partial(_cut_rows, share.mask, longest))
+    pieces, listed = rows.pieces.copy(), rows.keys
+    if len(share.kept) < n:
+        require_memory(2 * listed.nbytes, "leaving out the padded keys")
+        listed = np.empty(len(rows.keys) + 1, np.int32)
+        listed[: len(share.kept)] = share.kept
+        listed = listed[: _drop_padded(pieces, rows.keys, share.kept_before, listed)]
+    pieces[:, 1:3] += keys.add(listed)
+    return rows._replace(pieces=pieces)
+
+
+@jit
+def _drop_padded(
+    pieces: NDArray[np.int32], keys: NDArray[np.int32], kept_before: NDArray[np.int32], listed: NDArray[np.int32]
+) -> int:
+    """Point the pieces into `listed`, which starts with the kept keys, and return how much of it is used."""
+    n, used = len(kept_before) - 1, np.int64(kept_before[-1])
+    for piece in pieces:
+        first, end = piece[1], piece[2]
+        if end <= n:
+            piece[1], piece[2] = kept_before[first], kept_before[end]
+            continue
+        piece[1] = used
+        for key in keys[first:end]:
+            listed[used] = key
+            used += kept_before[key + 1] - kept_before[key]
+        piece[2] = used
+    return int(used)
+
+
+def _cut_rows(mask: Mask, longest: int) -> _Rows:
+    keys, places = _list_keys(mask)
+    require_memory(96 * (mask.shape[0] + mask.nnz // longest), "cutting rows into pieces")
+    row, first, length, counts = cut(mask.degrees, longest)
     is_cut = counts[row] > 1
     pieces = np.empty((len(row), 4), np.int32)
     pieces[:, 0] = row
@@ -80,22 +116,15 @@ def _cut_rows(share: Share, longest: int, keys: Table) -> _Rows:
     # A warp runs until its longest piece ends, so neighbours should need the same number of turns of four keys.
     order = np.argsort((-length // 4).astype(np.int16), kind="stable")
     cut_rows = np.flatnonzero(counts > 1)
-    return _Rows(pieces.take(order, axis=0), cut_rows, counts[cut_rows])
+    return _Rows(pieces.take(order, axis=0), keys, cut_rows, counts[cut_rows])
 
 
-def _list_keys(share: Share, keys: Table) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each row's number of keys, and their place in `keys`. A row of one run points into the list of kept keys."""
-    mask, padded = share.mask, len(share.kept) < share.mask.shape[1]
-    starts, stops = (share.kept_before[ends] if padded else ends for ends in (mask.starts, mask.stops))
-    lengths, runs = stops - starts, np.diff(mask.offsets)
-    degrees = np.diff(np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))[mask.offsets])
-    single = np.flatnonzero(runs == 1)
-    lengths[mask.offsets[single]] = 0
-    listed = np.where(runs == 1, 0, degrees)
-    require_places(count := int(listed.sum()))
-    require_memory(12 * count, f"listing the keys of {mask.label}")
-    ranks = concatenated_ranges(starts, lengths)
-    places = keys.add(share.kept[ranks] if padded else ranks) + np.cumsum(listed) - listed
-    if len(single):
-        places[single] = keys.add(share.kept) + starts[mask.offsets[single]]
-    return degrees, places
+def _list_keys(mask: Mask) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """A table of keys, and each row's place in it. It starts with all n keys, and a row of one run points there."""
+    n, single = mask.shape[1], np.diff(mask.offsets) == 1
+    listed, only_runs = np.where(single, 0, mask.degrees), mask.offsets[:-1][single]
+    require_places(count := n + int(listed.sum()))
+    require_memory(8 * count, f"listing the keys of {mask.label}")
+    lengths, places = mask.stops - mask.starts, n + np.cumsum(listed) - listed
+    lengths[only_runs], places[single] = 0, mask.starts[only_runs]
+    return np.concatenate([np.arange(n, dtype=np.int32), concatenated_ranges(mask.starts, lengths)]), places

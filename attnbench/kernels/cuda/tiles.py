@@ -11,8 +11,10 @@ from attnbench.kernels.cuda.program import Program
 from attnbench.kernels.cuda.runtime import Gpu, Specs
 from attnbench.kernels.cuda.shares import cached_plan
 from attnbench.kernels.cuda.tile_plan import plan_tiles
-from attnbench.kernels.plan.windows import estimate_fill
+from attnbench.kernels.cuda.tiling import TILE_KEYS
+from attnbench.kernels.plan.windows import plan_windows, sample_windows
 from attnbench.kernels.protocol import Prepared
+from attnbench.masks.mask import Mask
 from attnbench.problem.dtypes import FP32, INT8, DType
 from attnbench.problem.problem import Problem, Tensors
 from attnbench.stages import stage
@@ -64,12 +66,19 @@ def _keys_at_a_time(dtype: DType, dv: int) -> int:
     return 32 if dtype is INT8 and dv > 192 else 64
 
 
-def places_for_entry(problem: Problem, height: int) -> float:
-    """About how many scores windows of this height compute for each one that the masks keep."""
-    weights = {mask: mask.nnz * len(heads) for mask, heads in problem.heads_by_mask.items() if mask.nnz}
+def places_for_entry(problem: Problem, height: int, exact: bool = False) -> float:
+    """The scores that windows of this height compute for each one kept: from a sample, unless `exact`."""
+    places = entries = 0.0
+    for mask, heads in problem.heads_by_mask.items():
+        tiles = mask.cached(("GPU tiles", height, exact), partial(_count_tiles, mask, height, exact))
+        places, entries = places + len(heads) * tiles * height * TILE_KEYS, entries + len(heads) * mask.nnz
+    return places / max(1, entries)
+
+
+def _count_tiles(mask: Mask, height: int, exact: bool) -> float:
     with stage("plan"):
-        places = sum(weight / max(estimate_fill(mask, height), 1 / height) for mask, weight in weights.items())
-    return places / max(1, sum(weights.values()))
+        windows, weights = (plan_windows(mask, height), 1) if exact else sample_windows(mask, height)[:2]
+    return float((weights * -(-windows.key_counts // TILE_KEYS)).sum())
 
 
 def best_height(name: str, problem: Problem, specs: Specs) -> int:

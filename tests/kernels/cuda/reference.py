@@ -10,6 +10,11 @@ from attnbench.masks.mask import Mask
 from attnbench.problem.dtypes import DTYPES
 from attnbench.problem.problem import Problem, Scales, Tensors
 
+ROWS = [("cuda-rows", dtype) for dtype in ("fp64", "fp32", "fp16", "bf16", "int8")]
+TILES = [("cuda-tile", dtype) for dtype in ("fp32", "fp16", "bf16", "int8")]
+HOPPER = [("cuda-hopper", dtype) for dtype in ("fp16", "bf16")]
+# One for each path through the sources; fp16 and bf16 differ in one instruction.
+PATHS = [("cuda-rows", "fp32"), ("cuda-rows", "int8"), *TILES[:2], TILES[3], HOPPER[0]]
 TOLERANCES = {"fp64": 1e-12, "fp32": 2e-5, "fp16": 2e-3, "bf16": 1.6e-2, "int8": 8e-2}
 
 

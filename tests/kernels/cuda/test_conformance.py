@@ -6,20 +6,31 @@ from attnbench.conformance.cases import CASES
 from attnbench.conformance.suite import check_case
 from attnbench.devices.cpu import CpuDevice
 from attnbench.devices.gpu import GpuDevice
-from tests.kernels.cuda.host_model import HostGpu
+from tests.kernels.cuda.reference import HOPPER, PATHS, ROWS, TILES
 
-VARIANTS = [("cuda-rows", "fp32"), ("cuda-rows", "int8"), ("cuda-hopper", "bf16")]
-VARIANTS += [("cuda-tile", dtype) for dtype in ("fp32", "fp16", "int8")]
+# The model computes a few million scores a second.
+SMALL = [name for name, case in CASES.items() if case.batch * case.heads * max(case.m, 32) * case.n < 50_000]
 
 
 class ModelDevice(CpuDevice):
     backend = "gpu"
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("name", "dtype"), VARIANTS)
-def test_conforms(gpu, name, dtype, case):
-    outcome = check_case(name, case, dtype, device=ModelDevice() if isinstance(gpu, HostGpu) else GpuDevice())
+def assert_conforms(name, dtype, case, device):
+    outcome = check_case(name, case, dtype, device=device)
     if outcome.status == "unsupported":
         pytest.skip(outcome.reason)
-    assert outcome.status == "ok", outcome
+    assert outcome.status == "passed", (case, outcome)
+
+
+@pytest.mark.parametrize("case", SMALL)
+@pytest.mark.parametrize(("name", "dtype"), PATHS)
+def test_on_the_model(model, name, dtype, case):
+    assert_conforms(name, dtype, case, ModelDevice())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "dtype"), ROWS + TILES + HOPPER)
+def test_on_hardware(hardware, name, dtype):
+    for case in CASES:
+        assert_conforms(name, dtype, case, GpuDevice())

@@ -5,14 +5,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.kernels.cuda.reference import Layout, check, to_host
+from tests.kernels.cuda.reference import HOPPER, PATHS, ROWS, TILES, Layout, check, to_host
 
-ROWS = [("cuda-rows", dtype) for dtype in ("fp64", "fp32", "fp16", "bf16", "int8")]
-TILES = [("cuda-tile", dtype) for dtype in ("fp32", "fp16", "bf16", "int8")]
-HOPPER = [("cuda-hopper", dtype) for dtype in ("fp16", "bf16")]
 every_variant = pytest.mark.parametrize(("name", "dtype"), ROWS + TILES + HOPPER)
-# One for each path through the sources; fp16 and bf16 differ in one instruction.
-PATHS = [("cuda-rows", "fp32"), ("cuda-rows", "int8"), *TILES[:2], TILES[3], HOPPER[0]]
 every_path = pytest.mark.parametrize(("name", "dtype"), PATHS)
 
 
