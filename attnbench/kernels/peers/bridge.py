@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -62,7 +61,7 @@ class Bridge:
         return launch
 
     def fastest(self, calls: list[tuple[str, Call]]) -> tuple[str, Call]:
-        """They take turns, so that a passing disturbance favours none."""
+        """They take turns and each keeps its best time, so that a passing disturbance decides nothing."""
         times: list[list[float]] = [[] for _ in calls]
         for _ in range(_TRIAL_ROUNDS):
             for (_, call), found in zip(calls, times, strict=True):
@@ -70,7 +69,7 @@ class Bridge:
             best, second = sorted(map(min, times))[:2]
             if second > 2 * best:
                 break
-        return calls[int(np.argmin([median(found) for found in times]))]
+        return calls[int(np.min(times, axis=1).argmin())]
 
     def _seconds(self, call: Call) -> float:
         count, start = 0, perf_counter()
