@@ -16,12 +16,15 @@ from attnbench.measure.progress import Step, listening
 _LARGEST_POOLED = (32 << 20) - (64 << 10)
 
 
-def describe_crash(error: BaseException) -> str:
-    """The error, and the last line on its way that is neither a library's nor ours."""
+def as_failure(error: Exception) -> Exception:
+    """Bad input as it is; all else as a crash, with the last line on its way that is neither a library's nor ours."""
+    if isinstance(error, InputError | OSError | WorkerError):
+        return error
     ours = str(Path(__file__).parents[1])
     frames = traceback.extract_tb(error.__traceback__)
     own = [f for f in frames if not f.filename.startswith((ours, sys.prefix, sys.base_prefix, "<"))] or frames
-    return f"{type(error).__name__}: {error} ({Path(own[-1].filename).name}, line {own[-1].lineno})"
+    place = f"{Path(own[-1].filename).name}, line {own[-1].lineno}"
+    return WorkerError("crashed", f"{type(error).__name__}: {error} ({place})")
 
 
 def serve(pipe: Connection) -> None:
@@ -43,10 +46,8 @@ def serve(pipe: Connection) -> None:
             try:
                 call = pkgutil.resolve_name(function) if isinstance(function, str) else function
                 pipe.send((call(*arguments), None))
-            except (InputError, OSError, WorkerError) as error:
-                pipe.send((None, error))
             except Exception as error:
-                pipe.send((None, WorkerError("crashed", describe_crash(error))))
+                pipe.send((None, as_failure(error)))
 
 
 def main() -> None:

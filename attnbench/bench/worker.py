@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, Self
@@ -15,6 +15,7 @@ from attnbench.measure.progress import Step, announce
 
 HEARTBEAT = 0.1  # seconds: the worker repeats a step no more often than this
 _THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA")
+_SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "24"}  # idle for 2^24 cycles, a few milliseconds, and not a tenth of a second
 _SIGNAL_HINTS = {signal.SIGKILL.value: ", most likely for using too much memory"}
 
 
@@ -32,7 +33,11 @@ class WorkerError(Exception):
 class Worker:
     """Starts on the first call, and again after it was closed or died. Its libraries load with `threads` set."""
 
-    def __init__(self, threads: int, timeout: float = math.inf, shared_files: Sequence[int] = ()) -> None:
+    def __init__(
+        self, threads: int, timeout: float = math.inf, shared_files: Sequence[int] = (), withheld: Collection[str] = ()
+    ) -> None:
+        """`withheld` names variables of this process's environment that the worker must not see."""
+        self._environment = {name: value for name, value in os.environ.items() if name not in withheld}
         self.threads, self.timeout, self._shared_files = threads, timeout, shared_files
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -83,7 +88,7 @@ class Worker:
                 [sys.executable, "-P", "-u", "-m", "attnbench.bench.serve", str(far_end.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what a kernel prints must not get among the results
-                env=_environment(self.threads),
+                env=_SHORT_SPIN | self._environment | thread_environment(self.threads),
                 pass_fds=[far_end.fileno(), *self._shared_files],
                 process_group=self._guard.pid,
             )
@@ -103,10 +108,10 @@ class Worker:
         return process.wait()
 
 
-def _environment(threads: int) -> dict[str, str]:
+def thread_environment(threads: int) -> dict[str, str]:
+    """What libraries read their thread counts from as they load."""
     counts = [*(f"{library}_NUM_THREADS" for library in _THREAD_VARIABLES), "VECLIB_MAXIMUM_THREADS"]
-    # Idle OpenBLAS threads spin for 2^24 cycles, a few milliseconds, and not for a tenth of a second.
-    return {"OPENBLAS_THREAD_TIMEOUT": "24", **os.environ, **dict.fromkeys(counts, str(threads))}
+    return dict.fromkeys(counts, str(threads))
 
 
 def _ending(code: int | None) -> str:

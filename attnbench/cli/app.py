@@ -6,7 +6,10 @@ from typing import Annotated
 
 import typer
 
-from attnbench.cli import mask
+from attnbench.cli import check, compare, machine, mask, report
+from attnbench.cli.kernels import kernels
+from attnbench.cli.run import run
+from attnbench.cli.sweep import sweep
 from attnbench.errors import InputError
 
 app = typer.Typer(
@@ -33,7 +36,14 @@ def _attnbench(
     """For this mask, on this machine: which attention kernel is right, and how fast is it?"""
 
 
+app.command()(run)
+app.command()(kernels)
+app.command()(sweep)
 app.add_typer(mask.app, name="mask")
+app.command()(check.check)
+app.command()(report.report)
+app.command()(compare.compare)
+app.command()(machine.machine)
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ class Device(ABC):
     backend: Backend
     default_cache: str  # "cold" or "warm"
     xp: ModuleType  # numpy or cupy
+    processors = 0  # a GPU's multiprocessors, each of which needs work of its own
 
     @abstractmethod
     def upload(self, array: NDArray[Any]) -> Any:

@@ -27,3 +27,11 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Start each step of the block with the name of what it is done for."""
+    outer = _listener.get()
+    with listening(lambda step: outer(step._replace(text=f"{subject}: {step.text}")) if outer else None):
+        yield

@@ -8,10 +8,6 @@ def useful_flops(problem: Problem) -> int:
     return 2 * (problem.d + problem.dv) * problem.pairs
 
 
-def dense_flops(problem: Problem) -> int:
-    return 2 * (problem.d + problem.dv) * problem.batch * problem.heads * problem.m * problem.n
-
-
 def least_bytes(problem: Problem) -> int:
     """The output, and each row of Q, K and V that is used, once."""
     queries = sum(int((row_lengths(problem, mask) > 0).sum()) * len(hs) for mask, hs in problem.heads_by_mask.items())

@@ -1,5 +1,7 @@
 """The options of a case, declared once. The CLI, `attnbench.run`, sweep configs and the record all follow from this."""
 
+# ruff: noqa: RUF009
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, NamedTuple
@@ -69,6 +71,7 @@ class Case:
     timeout: Positive = _option(600.0, "Measuring", "SECONDS", "The longest a kernel may prepare, or one call take.")
     label: str | None = _option(None, "Measuring", "SYSTEM", "A name for this system, kept in the results.")
 
+    excluded: tuple[str, ...] = ()  # kernels that a sweep's config rules out
     # What a name above stands for where it does not speak for itself: a path from a config's folder, or an object.
     sources: Mapping[str, Any] = field(default_factory=dict, compare=False)
 

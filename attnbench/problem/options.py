@@ -30,7 +30,7 @@ def parse_option(name: str, value: Any) -> Any:
     if name == "kernel_arg":
         return _tuning(value)
     if name in ("lengths", "kernel", "head_mask"):
-        value = _as_list(value)
+        value = as_list(value)
     if name == "lengths":
         value = [part for item in value for part in (item.split(",") if isinstance(item, str) else [item])]
     try:
@@ -56,7 +56,7 @@ def make_case(values: Mapping[str, Any], sources: Mapping[str, Any] | None = Non
     return case
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
@@ -66,7 +66,7 @@ def _tuning(value: Any) -> Tuning:
     if isinstance(value, Mapping):
         pairs = list(value.items())
     else:
-        pairs = [text.split("=", 1) for item in _as_list(value) for text in re.split(r",(?=\w+=)", str(item))]
+        pairs = [text.split("=", 1) for item in as_list(value) for text in re.split(r",(?=\w+=)", str(item))]
     found: dict[str, Any] = {}
     for pair in pairs:
         if len(pair) != 2 or not str(pair[0]).isidentifier():

@@ -38,6 +38,11 @@ def new_result(case: Case) -> Result:
     return dict.fromkeys(FIELDS) | options | lists | chosen | {"schema": SCHEMA}
 
 
+def skipped(cause: str, reason: str) -> Result:
+    """`cause` is unavailable, unsupported, impractical, memory, empty or input."""
+    return {"status": "skipped", "cause": cause, "reason": reason}
+
+
 def tuning_text(tuning: Tuning) -> str | None:
     return ",".join(f"{key}={value}" for key, value in tuning) or None
 
@@ -54,7 +59,7 @@ def digest_of(values: Iterable[Any]) -> str:
 def resume_key(result: Mapping[str, Any]) -> str:
     """Equal for results of which, on one machine, either can stand for the other."""
     names = [name for name in (*OPTIONS, *IDENTITY) if name != "baseline"]
-    return digest_of(result[name] for name in (*names, "kernel_hash", "attnbench", "reason", "device"))
+    return digest_of(result[name] for name in (*names, "kernel_hash", "attnbench", "cause", "device"))
 
 
 def exit_status(results: Iterable[Mapping[str, Any]]) -> int:

@@ -1,0 +1,110 @@
+"""`attnbench sweep`."""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from attnbench.cli.case_options import with_case_options
+from attnbench.errors import InputError
+from attnbench.problem.case import OPTIONS, Case
+
+_SKIPS = {"empty": "skipped as empty", "input": "unreadable or invalid", "memory": "too large"}
+
+
+@with_case_options
+def sweep(
+    config: Annotated[str | None, typer.Argument(metavar="CONFIG", help="A YAML file, or a shipped config.")] = None,
+    *,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE.jsonl", help="The file to add to and resume from.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cases, and run none.")] = False,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run only this part of the cases.")] = None,
+    cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="A dask.distributed scheduler.")] = None,
+    schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema of configs.")] = False,
+    **options: Any,
+) -> None:
+    """Run a config's grids of cases, or resume them.
+
+    Any option of `run` that is given here replaces the config's, and --mask may be a folder or a glob.
+    """
+    from attnbench.bench.config import config_schema, load_cases, shipped_configs
+    from attnbench.bench.run import parse_options
+    from attnbench.bench.sweep import shard_of
+    from attnbench.cli.display import say
+    from attnbench.results.exports import printable
+
+    if schema:
+        print(json.dumps(config_schema(), indent=1))
+        return
+    if config is None:
+        raise InputError(f"name a YAML file, or a shipped config: {', '.join(shipped_configs())}")
+    cases = load_cases(config, parse_options(options))
+    cases = cases if shard is None else shard_of(cases, shard)
+    if dry_run:
+        for case in cases:
+            print(printable(_as_flags(case)))
+        say(f"{len(cases)} cases")
+        return
+    if output is None or output.suffix.lower() != ".jsonl":
+        raise InputError("a sweep needs -o FILE.jsonl for its results; `attnbench report` makes other formats from it")
+    if cluster is not None and find_spec("distributed") is None:
+        raise InputError('--cluster needs dask.distributed: pip install ".[cluster]"')
+    raise typer.Exit(_run(cases, output, cluster))
+
+
+def _run(cases: Sequence[Case], output: Path, cluster: str | None) -> int:
+    from attnbench.bench.sweep import Finished, sweep_here
+    from attnbench.cli.display import say, showing_progress
+    from attnbench.results.file import appending
+    from attnbench.results.record import FAILURES, exit_status
+
+    outcomes: dict[str, tuple[str, str | None]] = {}
+    added = 0
+    with appending(output) as append, showing_progress(len(cases)) as advance:
+        finished = Finished(output)
+        events: Any = sweep_here(cases, finished)
+        if cluster is not None:
+            from attnbench.bench.cluster import sweep_on_cluster
+
+            events = sweep_on_cluster(cases, finished, cluster)
+        with closing(events):
+            for event in events:
+                if event is None:
+                    advance()
+                    continue
+                result, is_new = event
+                outcomes[result["key"]] = result["status"], result["cause"]
+                if not is_new:
+                    continue
+                append(result)
+                finished.add(result)
+                added += 1
+                if result["status"] in FAILURES or result["cause"] == "input":
+                    subject = ", ".join(filter(None, (result["mask"], result["dtype"], result["kernel"])))
+                    say(f"{subject} {result['status']}: {result['reason']}")
+    counts = Counter(_SKIPS.get(str(cause), status) for status, cause in outcomes.values())
+    tally = ", ".join(f"{count} {what}" for what, count in counts.most_common()) or "none"
+    say(f"{len(cases)} cases, {len(outcomes)} results: {tally}.")
+    say(f"{added} added to {output}, and {len(outcomes) - added} were there already.")
+    if set(outcomes.values()) <= {("skipped", "empty")}:
+        return 0  # a shard may hold nothing, or only empty masks
+    return exit_status({"status": status, "cause": cause} for status, cause in outcomes.values())
+
+
+def _as_flags(case: Case) -> str:
+    """The options of `attnbench run` that make this case."""
+    words = []
+    for name, option in OPTIONS.items():
+        if (value := getattr(case, name)) != option.default:
+            for item in value if isinstance(value, tuple) else [value]:
+                text = "=".join(map(str, item)) if name == "kernel_arg" else str(item)
+                words += [f"--{name.replace('_', '-')}", *([text] if option.metavar else [])]
+    return shlex.join(words) + (f"  # without {', '.join(case.excluded)}" if case.excluded else "")
