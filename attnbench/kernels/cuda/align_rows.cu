@@ -12,6 +12,7 @@ align_rows(const Tensor from, Words<16>* to, i64 chunks, int heads, int length) 
   Words<16> packed = {};
 #pragma unroll
   for (int i = 0; i < WIDE; i++)
-    if (first + i < HEAD_DIM) packed.at[i * ITEM / 4] |= load_global<ITEM>(source + (first + i) * ITEM).at[0] << i * ITEM % 4 * 8;
+    if (first + i < HEAD_DIM)
+      packed.at[i * ITEM / 4] |= load_global<ITEM>(source + (first + i) * ITEM).at[0] << i * ITEM % 4 * 8;
   store(to + chunk, packed);
 }

@@ -50,7 +50,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) hopper(const Opera
     wgmma_begin();
 #pragma unroll
     for (int c = 0; c < K_STEPS; c++)
-      wgmma_shared<KIND>(s, query + (c / 4 * HEIGHT * 128 + c % 4 * 32) / 16, stage + (c / 4 * PANEL + c % 4 * 32) / 16, c > 0);
+      wgmma_shared<KIND>(s, query + (c / 4 * HEIGHT * 128 + c % 4 * 32) / 16,
+                         stage + (c / 4 * PANEL + c % 4 * 32) / 16, c > 0);
     wgmma_commit();
     if (tile + 1 < walk.end) gather(tile + 1);
     wgmma_finish();

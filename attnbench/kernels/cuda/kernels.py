@@ -33,7 +33,8 @@ class _FusedKernel(_GpuKernel):
     def launch(self, problem: Problem, tensors: Tensors, **tuning: int) -> Prepared: ...
 
     def prepare(self, problem: Problem, tensors: Tensors, **tuning: Any) -> Prepared:
-        prepared = self.launch(*fold_groups(problem, tensors), **whole_numbers(tuning, least=1))
+        problem, folded = fold_groups(problem, tensors)
+        prepared = self.launch(problem, folded, **whole_numbers(tuning, least=1))
 
         def call() -> Any:
             prepared.call()

@@ -9,7 +9,7 @@ constexpr int ITEM = KIND == Kind::fp64 ? 8 : KIND == Kind::fp32 ? 4 : KIND == K
 using Sum = Choose<KIND == Kind::fp64, double, float>::type;
 
 // A row's maximum before its first key. It is finite so that a masked score less it is -infinity, never NaN.
-constexpr Sum LOWEST = Sum(KIND == Kind::fp64 ? -1e308 : -3e38);
+[[maybe_unused]] constexpr Sum LOWEST = Sum(KIND == Kind::fp64 ? -1e308 : -3e38);
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
 struct Tensor {
@@ -109,8 +109,8 @@ DEVICE void store_output(const Operands& operands, char* to, const Sum* sums, Su
   for (int w = 0; w < ceil_div(COUNT * ITEM, 4); w++) {
     if constexpr (KIND == Kind::fp64) packed.at[w] = bits_as<Words<8>>(double(x[w / 2])).at[w % 2];
     else if constexpr (KIND == Kind::fp32) packed.at[w] = __float_as_uint(x[w]);
-    else if constexpr (KIND == Kind::int8) packed.at[w] = round_to_bytes(x[4 * w], x[4 * w + 1], x[4 * w + 2], x[4 * w + 3]);
-    else packed.at[w] = narrow_pair<KIND>(x[2 * w], x[2 * w + 1]);
+    else if constexpr (ITEM == 2) packed.at[w] = narrow_pair<KIND>(x[2 * w], x[2 * w + 1]);
+    else packed.at[w] = round_to_bytes(x[4 * w], x[4 * w + 1], x[4 * w + 2], x[4 * w + 3]);
   }
   store_global<COUNT * ITEM>(to, packed);
 }

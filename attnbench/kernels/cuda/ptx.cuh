@@ -39,7 +39,7 @@ DEVICE void store_global(void* to, const Words<BYTES>& x) {
   else *static_cast<unsigned char*>(to) = x.at[0];
 }
 
-// `base + index * stride` in one instruction. Left to itself the compiler takes five, and keeps parts of them in registers.
+// `base + index * stride` in one instruction. Left to itself the compiler takes five, and more registers.
 DEVICE const char* step_address(const char* base, int index, int stride) {
   asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(index), "r"(stride));
   return base;
@@ -182,7 +182,8 @@ DEVICE void mma_bytes(int* c, const Words<16>& a, u32 b0, u32 b1) {
 // operands must be left alone.
 
 #define EIGHT(i) \
-  "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
+  "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), \
+  "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
 #define ACCUMULATORS EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24)
 #define WGMMA(type)                                                                                                \
   "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14," \

@@ -65,11 +65,15 @@ DEVICE void sum_dots(Dot (&dots)[UNROLL], int turn) {
   if constexpr (LANES > 32) {
     constexpr int WARPS = ceil_div(LANES, 32), DOT_WORDS = sizeof(Dot) / 4;
     using DotWords = Words<sizeof(Dot)>;
-    auto place = [&](int u, int warp, int w) { return shared_base() + (((turn * UNROLL + u) * WARPS + warp) * DOT_WORDS + w) * 4; };
+    auto place = [&](int u, int warp, int w) {
+      return shared_base() + (((turn * UNROLL + u) * WARPS + warp) * DOT_WORDS + w) * 4;
+    };
     if (threadIdx.x % 32 == 0) {
 #pragma unroll
-      for (int i = 0; i < UNROLL * DOT_WORDS; i++)
-        store_shared_word(place(i / DOT_WORDS, threadIdx.x / 32, i % DOT_WORDS), bits_as<DotWords>(dots[i / DOT_WORDS]).at[i % DOT_WORDS]);
+      for (int i = 0; i < UNROLL * DOT_WORDS; i++) {
+        const int u = i / DOT_WORDS, w = i % DOT_WORDS;
+        store_shared_word(place(u, threadIdx.x / 32, w), bits_as<DotWords>(dots[u]).at[w]);
+      }
     }
     __syncthreads();
 #pragma unroll
@@ -129,8 +133,8 @@ struct Accumulator {
 
 // Each head has `count` pieces and `slots` partial results. The steps are 0 where items or heads share their pieces.
 extern "C" __global__ void __launch_bounds__(THREADS)
-rows(const Operands operands, const Piece* pieces, const int* keys, i64 batch_step, i64 head_step, u32 count, u32 blocks,
-     u32 slots) {
+rows(const Operands operands, const Piece* pieces, const int* keys, i64 batch_step, i64 head_step, u32 count,
+     u32 blocks, u32 slots) {
   const u32 id = blockIdx.x % blocks * (THREADS / LANES) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
   const u32 slice = blockIdx.x / blocks % SLICES, unit = blockIdx.x / blocks / SLICES;
   const u32 batch = unit / operands.heads, head = unit % operands.heads, kv_head = head / operands.group;

@@ -26,7 +26,8 @@ struct Strip {
     constexpr u32 USED = ((1u << STEP / 4) - 1) * 0x10001;
     if (__any_sync(WHOLE_WARP, (keep & USED) != USED)) {
 #pragma unroll
-      for (int e = 0; e < STEP / 2; e++) s[e] = keep >> (e / 2 % 2 * 16 + e / 4 * 2 + e % 2) & 1 ? s[e] : minus_infinity();
+      for (int e = 0; e < STEP / 2; e++)
+        s[e] = keep >> (e / 2 % 2 * 16 + e / 4 * 2 + e % 2) & 1 ? s[e] : minus_infinity();
     }
   }
 
@@ -105,7 +106,8 @@ struct Strip {
     const int t = threadIdx.x % 4;
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-      const int lane = strip * 16 + h * 8 + threadIdx.x % 32 / 4, row = load(plan.rows + i64(place.window) * HEIGHT + lane);
+      const int lane = strip * 16 + h * 8 + threadIdx.x % 32 / 4,
+                row = load(plan.rows + i64(place.window) * HEIGHT + lane);
       const float sum = sum_across<4>(total[h]);
       if (row < 0) continue;
       // This lane's n-th column, and its weighted sum.

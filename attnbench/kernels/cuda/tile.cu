@@ -35,7 +35,8 @@ struct Split {
 
 // c += A B, where B is word i of `top` and word j of `bottom`. Tensor cores truncate at every addition, so a long
 // sum keeps the two small products apart, in `correction`.
-DEVICE void mma_split(float* c, float* correction, const Split& a, const Split& top, int i, const Split& bottom, int j) {
+DEVICE void mma_split(float* c, float* correction, const Split& a, const Split& top, int i, const Split& bottom,
+                      int j) {
   mma<Kind::fp32>(correction, a.small, top.big.at[i], bottom.big.at[j]);
   mma<Kind::fp32>(c, a.big, top.big.at[i], bottom.big.at[j]);
   mma<Kind::fp32>(correction, a.big, top.small.at[i], bottom.small.at[j]);
@@ -64,7 +65,8 @@ DEVICE void score(Scores (&s)[STRIPS], u32 queries, u32 keys) {
         for (int w = 0; w < 4; w += 2) {
           const int e = 8 * j + 2 * w;
           if constexpr (KIND == Kind::int8) mma_bytes<true>(whole[r] + e, a[r], b.at[w], b.at[w + 1]);
-          else if constexpr (KIND == Kind::fp32) mma_split(s[r] + e, correction[r] + e, Split(a[r]), Split(b), w, Split(b), w + 1);
+          else if constexpr (KIND == Kind::fp32)
+            mma_split(s[r] + e, correction[r] + e, Split(a[r]), Split(b), w, Split(b), w + 1);
           else mma<KIND>(s[r] + e, a[r], b.at[w], b.at[w + 1]);
         }
     }

@@ -5,7 +5,7 @@ window's rows attend to, then the remainders of the spans that all rows attend t
 with a key of the first kind have a bitmap. The rest of those spans are ranges, which cost four bytes a tile.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from attnbench.kernels.plan.windows import Windows
 from attnbench.memory import require_memory
 
 TILE_KEYS = 64
+# The offsets, starts, stops and bits of `Windows`, the lanes that each window uses, and `Share.kept_before`.
+_Spans = tuple[NDArray[Any], ...]
 
 
 class Tiles(NamedTuple):
@@ -29,7 +31,7 @@ class Tiles(NamedTuple):
 def cut_tiles(windows: Windows, share: Share) -> Tiles:
     live = np.packbits(windows.rows >= 0, axis=1, bitorder="little").view(np.uint64)
     spans = windows.offsets, windows.starts, windows.stops, windows.bits, live, share.kept_before
-    partial, listed, ranges = _count(*spans)
+    partial, listed, ranges = _count(spans)
     # A list is filled out at its front, where the bitmaps are.
     filler = -listed % TILE_KEYS
     masked, counts = -(-(filler + partial) // TILE_KEYS), (filler + listed) // TILE_KEYS + ranges
@@ -39,7 +41,7 @@ def cut_tiles(windows: Windows, share: Share) -> Tiles:
     require_memory(8 * (tiles + keys + bitmaps[0] * bitmaps[1]), f"the tiles of {share.mask.label}")
     found = Tiles(counts, masked, np.empty(tiles, np.int32), np.empty(keys, np.int32), np.empty(bitmaps, np.uint32))
     found.keys[: len(share.kept)] = share.kept
-    _fill(*spans, filler, partial, listed, found.starts, found.keys, found.bitmaps)
+    _fill(spans, filler, partial, listed, found.starts, found.keys, found.bitmaps)
     return found
 
 
@@ -49,15 +51,9 @@ def _is_whole(bits: NDArray[np.uint64], span: int, live: NDArray[np.uint64], win
 
 
 @jit
-def _count(
-    offsets: NDArray[np.int64],
-    starts: NDArray[np.int32],
-    stops: NDArray[np.int32],
-    bits: NDArray[np.uint64],
-    live: NDArray[np.uint64],
-    kept_before: NDArray[np.int32],
-) -> NDArray[np.int64]:
+def _count(spans: _Spans) -> NDArray[np.int64]:
     """For each window: the keys that only some rows attend to, all listed keys, and the tiles that are ranges."""
+    offsets, starts, stops, bits, live, kept_before = spans
     counts = np.zeros((3, len(live)), np.int64)
     for window in range(len(live)):
         for span in range(offsets[window], offsets[window + 1]):
@@ -73,12 +69,7 @@ def _count(
 
 @jit
 def _fill(
-    offsets: NDArray[np.int64],
-    starts: NDArray[np.int32],
-    stops: NDArray[np.int32],
-    bits: NDArray[np.uint64],
-    live: NDArray[np.uint64],
-    kept_before: NDArray[np.int32],
+    spans: _Spans,
     filler: NDArray[np.int64],
     partial: NDArray[np.int64],
     listed: NDArray[np.int64],
@@ -86,6 +77,7 @@ def _fill(
     keys: NDArray[np.int32],
     bitmaps: NDArray[np.uint32],
 ) -> None:
+    offsets, starts, stops, bits, live, kept_before = spans
     words = bits.shape[1]
     lanes = np.empty((partial.max() + 2 * TILE_KEYS, words), np.uint64)  # the rows that attend to each listed key
     square = np.empty(16, np.uint64)
@@ -119,8 +111,8 @@ def _fill(
                 lanes[place, word] = 0
             for place in range(mixed, mixed + TILE_KEYS):
                 lanes[place, word] = 0xFFFFFFFFFFFFFFFF
-        for first in range(0, mixed, TILE_KEYS):
-            _write_bitmap(lanes, first, square, bitmaps, bitmap)
+        for start in range(0, mixed, TILE_KEYS):
+            _write_bitmap(lanes, start, square, bitmaps, bitmap)
             bitmap += 1
         base += size
 

@@ -62,7 +62,8 @@ struct Source {
         const u32 place = to + (panel * PASSES + p) * PASS_ROWS * 128;
         const bool real = panel * 8 + chunk < REAL_CHUNKS;
         if (panel * 8 + 8 <= REAL_CHUNKS) copy_async(place, from + panel * 128);
-        else if (panel * 8 + chunk < CHUNKS) copy_async_or_zero(place, real ? from + panel * 128 : from - chunk * 16, real);
+        else if (panel * 8 + chunk < CHUNKS)
+          copy_async_or_zero(place, real ? from + panel * 128 : from - chunk * 16, real);
       }
     }
   }
@@ -100,7 +101,8 @@ struct KeyReader {
 DEVICE u32 read_bitmap(const Plan& plan, const Walk& walk, u32 step, int strip) {
   const int tile = step / STEPS_IN_TILE;
   if (tile >= walk.masked_end) return ~0u;
-  const u32 word = load_ahead(plan.bitmaps + i64(tile + walk.bitmap_offset) * (HEIGHT * 2) + (strip * 32 + threadIdx.x % 32));
+  const u32 word =
+      load_ahead(plan.bitmaps + i64(tile + walk.bitmap_offset) * (HEIGHT * 2) + (strip * 32 + threadIdx.x % 32));
   return word >> step % STEPS_IN_TILE * (STEP / 4);
 }
 

@@ -126,6 +126,14 @@ def test_cut_rows_give_the_same_bits_every_time(gpu, name, dtype):
     assert to_host(prepared.call()).tobytes() == first.tobytes()
 
 
+@pytest.mark.parametrize(("name", "tuning"), [("cuda-rows", {}), ("cuda-tile", {"tile": 128}), ("cuda-hopper", {})])
+def test_cut_rows_of_several_masks_and_paddings(gpu, name, tuning):
+    keep = scattered(2, 130, 1500, density=0.002)
+    keep[0, 3] = keep[1, 129] = keep[1, 7, 200:] = True
+    padding = np.stack([scattered(1500, density=0.1), np.arange(1500) > 1200, scattered(1500, density=0.1)])
+    check(gpu, name, "fp16", keep, batch=3, heads=2, padding=padding, **tuning)
+
+
 @every_path
 def test_no_key_of_a_long_row_is_lost_or_counted_twice(gpu, name, dtype):
     """Zero scores make the output the mean of V. Only the keys at the edges of tiles count, so each one shows."""

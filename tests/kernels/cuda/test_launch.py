@@ -45,6 +45,12 @@ def test_auto_follows_the_mask_and_never_takes_hopper(model, mask, dtype, d, exp
     assert AUTO.choose(problem_of(mask, dtype, d)) is expected
 
 
+def test_the_tile_kernels_say_what_they_do_not_take():
+    assert "--dtype fp16" in TILE.unsupported(problem_of("dense:n=8", FP64))
+    assert "--dtype fp16" in HOPPER.unsupported(problem_of("dense:n=8", INT8))
+    assert "up to 256" in TILE.unsupported(problem_of("dense:n=8", d=257))
+
+
 def test_older_and_newer_gpus_say_what_they_lack():
     with host_gpu(T4):
         assert "T4 is 7.5" in TILE.unavailable()
@@ -100,6 +106,9 @@ def test_padded_keys_cost_no_arithmetic(model):
     assert plan_tiles(model, problem, 64).fill == 1
     pieces = plan_rows(model, problem, 4096).pieces
     assert (pieces[..., 2] - pieces[..., 1] == 512).all()
+    problem = problem_of("random:n=1024,density=0.05", padding=padding)
+    pieces = plan_rows(model, problem, 24).pieces
+    assert (pieces[..., 2] - pieces[..., 1]).sum() == problem.pairs
 
 
 def test_memory_follows_the_structure_of_a_long_causal_mask(model):

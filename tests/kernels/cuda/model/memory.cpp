@@ -156,7 +156,8 @@ void ldmatrix(unsigned* to, unsigned row, bool transposed) {
     for (int r = 0; r < 8; r++) memcpy(x[r], checked_read(of(8 * matrix + r).row, 16, SEVERAL), 16);
     for (int lane = 0; lane < 32; lane++) {
       const int g = lane / 4, t = lane % 4;
-      of(lane).to[matrix] = transposed ? x[2 * t][g] | unsigned(x[2 * t + 1][g]) << 16 : x[g][2 * t] | unsigned(x[g][2 * t + 1]) << 16;
+      of(lane).to[matrix] =
+          transposed ? x[2 * t][g] | unsigned(x[2 * t + 1][g]) << 16 : x[g][2 * t] | unsigned(x[g][2 * t + 1]) << 16;
     }
   }
 }

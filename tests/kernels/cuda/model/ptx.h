@@ -64,12 +64,15 @@ u32 narrow_pair(float low, float high) {
 template <bool SIGNED_A>
 int dot_bytes(u32 a, u32 b, int sum) {
   for (int shift = 0; shift < 32; shift += 8)
-    sum += (SIGNED_A ? static_cast<signed char>(a >> shift) : int(a >> shift & 0xff)) * static_cast<signed char>(b >> shift);
+    sum += (SIGNED_A ? static_cast<signed char>(a >> shift) : int(a >> shift & 0xff)) *
+           static_cast<signed char>(b >> shift);
   return sum;
 }
 
 template <Kind KIND>
-constexpr model::Type TYPE_OF = KIND == Kind::fp16 ? model::Type::f16 : KIND == Kind::bf16 ? model::Type::bf16 : model::Type::tf32;
+constexpr model::Type TYPE_OF = KIND == Kind::fp16   ? model::Type::f16
+                                : KIND == Kind::bf16 ? model::Type::bf16
+                                                     : model::Type::tf32;
 
 template <Kind KIND>
 void mma(float* c, const Words<16>& a, u32 b0, u32 b1) {

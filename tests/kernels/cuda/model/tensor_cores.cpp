@@ -50,7 +50,10 @@ struct Descriptor {
   unsigned start, leading, stride, width;
 
   explicit Descriptor(unsigned long long x)
-      : start((x & 0x3fff) << 4), leading((x >> 16 & 0x3fff) << 4), stride((x >> 32 & 0x3fff) << 4), width(256 >> (x >> 62)) {
+      : start((x & 0x3fff) << 4),
+        leading((x >> 16 & 0x3fff) << 4),
+        stride((x >> 32 & 0x3fff) << 4),
+        width(256 >> (x >> 62)) {
     if (width != 128 && width != 64) fail("only the 128-byte and 64-byte swizzles were recorded");
     if (x & 0x3fffc000c000c000) fail("a descriptor has reserved bits or a base offset");
   }
@@ -78,7 +81,8 @@ void mma(Type a_type, Type b_type, void* c, const unsigned* a, unsigned b0, unsi
     decode_fragment(a_type, x, lane, of.a);
     for (int w = 0; w < 2; w++) decode_bytes(b_type, y[lane / 4], w * 16 + lane % 4 * 4, of.b + w, 4);
   }
-  for (int lane = 0; lane < 32; lane++) accumulate(a_type, static_cast<Operands*>(lanes[lane]->operands)->c, 8, lane, x, y);
+  for (int lane = 0; lane < 32; lane++)
+    accumulate(a_type, static_cast<Operands*>(lanes[lane]->operands)->c, 8, lane, x, y);
 }
 
 void wgmma(Type a_type, Type b_type, int n, void* c, const unsigned* a_registers, unsigned long long a,
@@ -95,7 +99,8 @@ void wgmma(Type a_type, Type b_type, int n, void* c, const unsigned* a_registers
     for (int e = 0; e < n / 2; e++) registers[e] = NOT_YET;
   }
   if (!add) product->values.assign(n / 2, 0);
-  if (a_registers) self->held.push_back({a_registers, {a_registers[0], a_registers[1], a_registers[2], a_registers[3]}});
+  if (a_registers)
+    self->held.push_back({a_registers, {a_registers[0], a_registers[1], a_registers[2], a_registers[3]}});
 
   struct Operands {
     unsigned* c;
@@ -109,7 +114,9 @@ void wgmma(Type a_type, Type b_type, int n, void* c, const unsigned* a_registers
   for (int lane = 0; lane < 32; lane++) {
     if (of(lane).a != a || of(lane).b != b) fail("the lanes of a warp give wgmma different descriptors");
     if (a_registers) decode_fragment(a_type, x, lane, of(lane).a_registers);
-    else decode_bytes(a_type, x[lane / 2], lane % 2 * 16, Descriptor(a).chunk(self->id / 32 % 4 * 16 + lane / 2, lane % 2 * 16, *lanes[0]), 16);
+    else
+      decode_bytes(a_type, x[lane / 2], lane % 2 * 16,
+                   Descriptor(a).chunk(self->id / 32 % 4 * 16 + lane / 2, lane % 2 * 16, *lanes[0]), 16);
   }
   const Descriptor matrix(b);
   for (int i = 0; i < 2 * n; i++) {

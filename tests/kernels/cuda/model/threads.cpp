@@ -80,7 +80,8 @@ void run_block() {
     for (int id = 0; id < count; id++) {
       finished += threads[id].state == Thread::finished;
       if (threads[id].state == Thread::in_warp) {
-        snprintf(message, sizeof message, "thread %d waits at %s for lanes that never come", id, threads[id].instruction);
+        snprintf(message, sizeof message, "thread %d waits at %s for lanes that never come", id,
+                 threads[id].instruction);
         return;
       }
     }
@@ -122,7 +123,8 @@ Thread** meet(const char* instruction, unsigned mask, void* operands) {
   }
   for (Thread* lane : lanes) {
     if (!lane) continue;
-    if (strcmp(lane->instruction, instruction)) fail("%s, while thread %d is at %s", instruction, lane->id, lane->instruction);
+    if (strcmp(lane->instruction, instruction))
+      fail("%s, while thread %d is at %s", instruction, lane->id, lane->instruction);
     lane->state = Thread::running;
   }
   return lanes;
@@ -143,7 +145,8 @@ const unsigned long long* exchange(const char* instruction, unsigned mask, unsig
 const char* launch(void (*thread)(void**), void** values, const unsigned* shape, unsigned shared_bytes) {
   gridDim = {shape[0], shape[1], shape[2]}, blockDim = {shape[3], shape[4], shape[5]};
   count = blockDim.x * blockDim.y * blockDim.z;
-  if (count > MOST_THREADS || gridDim.y > 65535 || gridDim.z > 65535) return "the launch has too many threads or blocks";
+  if (count > MOST_THREADS || gridDim.y > 65535 || gridDim.z > 65535)
+    return "the launch has too many threads or blocks";
   while (fibres < count) add_fibre();
   body = thread, arguments = values, *message = 0;
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
