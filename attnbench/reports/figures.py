@@ -23,6 +23,7 @@ _MOST_NAMED_CASES = 40
 _MOST_BARS = 60
 _MOST_PANELS = 12
 _MOST_KERNELS = 16
+_LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
 
 def draw_figures(summary: Summary, known: list[Peaks]) -> list[Plot]:
@@ -94,7 +95,7 @@ class _Drawer:
                 height = 0.72 / len(ratios)
                 middles = places - 0.36 + (index + 0.5) * height
                 bars = axes.barh(middles, row, height, color=self._looks[kernel]["color"])
-                axes.bar_label(bars, fmt="{:.2f}\N{MULTIPLICATION SIGN}", padding=3, fontsize=8)
+                axes.bar_label(bars, fmt="{:.2f}\N{MULTIPLICATION SIGN}", padding=3, fontsize=8, bbox=_LABEL_BOX)
             else:
                 axes.plot(row, places, linestyle="", markersize=5, alpha=0.85, **self._looks[kernel])
         axes.axvline(1, color=canvas.INK, linewidth=1, linestyle="--")
@@ -182,6 +183,7 @@ class _Drawer:
                     "markeredgewidth": 0,
                 } | self._looks[kernel]
                 axes.plot(list(map(place, points)), [one.gflops for one in points], **style)
+            axes.update_datalim(axes.dataLim.get_points() * [[0.95], [1.05]])  # a lone value needs a range too
             axes.set(xscale="log", yscale="log", xlabel=label, ylabel="GFLOP/s")
             canvas.plain_log_ticks(axes.xaxis)
             canvas.plain_log_ticks(axes.yaxis)
