@@ -24,7 +24,7 @@ class GpuDevice(Device):
 
     def __init__(self) -> None:
         self._gpu = current_gpu()
-        self.xp = self._gpu.xp
+        self.xp, self.processors = self._gpu.xp, self._gpu.specs.processors
 
     def upload(self, array: NDArray[Any]) -> Any:
         return self._gpu.upload(array, "a tensor")

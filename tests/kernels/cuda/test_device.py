@@ -101,6 +101,7 @@ def test_the_record_names_device_driver_and_cuda(script):
     found = script.device.describe()
     assert (found["device"], found["cuda"]) == (H100.name, "12.9")
     assert "CUDA 12.8" in found["driver"]
+    assert script.device.processors == H100.processors
 
 
 WORKING = """
