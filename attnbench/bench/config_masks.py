@@ -7,7 +7,8 @@ from itertools import product
 from pathlib import Path
 
 from attnbench.errors import InputError
-from attnbench.masks.patterns.parse import looks_like_pattern
+from attnbench.masks.files import suitesparse
+from attnbench.masks.patterns.parse import check_pattern, looks_like_pattern
 
 _MASK_FILE = re.compile(r"(?i)\.(s?mtx(\.(gz|bz2|xz))?|tar\.gz|np[yz])$")
 _LIST = re.compile(r"(?<==)\[([^\]]*)\]")
@@ -24,7 +25,11 @@ def expand_mask(text: str, folder: Path) -> list[str]:
         raise InputError(f"{text!r} looks like the end of a pattern that YAML split at a comma: quote the pattern")
     if looks_like_pattern(text):
         parts = [part.split(",") if index % 2 else [part] for index, part in enumerate(_LIST.split(text))]
-        return ["".join(piece.strip() for piece in choice) for choice in product(*parts)]
+        patterns = ["".join(piece.strip() for piece in choice) for choice in product(*parts)]
+        for pattern in patterns:
+            if not pattern.lower().startswith(suitesparse.PREFIX):
+                check_pattern(pattern)
+        return patterns
     if any(character in text for character in "*?["):
         return _files(path, folder, f"{text} matches no file", only_masks=text.endswith("*"))
     if text.endswith("/"):

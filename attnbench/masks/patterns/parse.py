@@ -56,6 +56,13 @@ def build_pattern(text: str, shape: tuple[int, int] | None = None) -> Mask:
     return reduce(operator.or_, (reduce(operator.and_, map(build, product)) for product in union))
 
 
+def check_pattern(text: str) -> None:
+    """Refuse an unknown pattern, key or value, with no mask built and no rule's file run."""
+    for _, term in _split_terms(text):
+        if not _RULE.fullmatch(term):
+            _term(term)
+
+
 def with_rules_in(text: str, folder: Path) -> str:
     """The same pattern, where the files of its rules are named from `folder`."""
     return "".join(
