@@ -71,7 +71,7 @@ _CASES = [
     Case("random", "half of the entries, at random", 200, 200, _half, batch=2),
     Case("scattered", "a few entries a row", 600, 600, lambda q, k, chance: chance < 0.01),
     Case("window", "a band: most rows have no key in the first tile", 520, 520, lambda q, k, _: abs(q - k) <= 37),
-    Case("empty-rows", "empty rows: the first, the last, lone ones and 140 together", 330, 150,
+    Case("empty-rows", "the first row, the last, lone ones and 140 together have no key", 330, 150,
          lambda q, k, chance: (chance < 0.5) & (q % 7 > 0) & ((q < 120) | (q >= 260))),
     Case("first-block", "only the first 64 keys are kept", 200, 520, lambda q, k, _: k < 64),
     Case("last-key", "only the last key is kept", 70, 257, lambda q, k, _: k == 256),

@@ -82,6 +82,14 @@ def panels(title: str, names: list[str]) -> tuple[Figure, list[Axes]]:
     return figure, [figure.add_subplot(rows, columns, at, title=name) for at, name in enumerate(names, 1)]
 
 
+def share_heights(panels: list[Axes]) -> None:
+    """One scale for all, so that panels compare at a glance."""
+    lows, highs = zip(*(axes.get_ylim() for axes in panels), strict=True)
+    for axes in panels:
+        axes.set_ylim(min(lows), max(highs))
+        plain_log_ticks(axes.yaxis)
+
+
 def add_legend(figure: Figure, handles: dict[str, Any]) -> None:
     labels = [shortened(label, 36) for label in handles]
     columns = max(1, int(figure.get_figwidth() * 13 / (max(map(len, labels)) + 8)))

@@ -89,12 +89,14 @@ class _Drawer:
         pitch = 0.08 + 0.18 * len(ratios) if as_bars else 0.26
         figure = Figure((5.5 + 0.062 * max(map(len, names)), 1.3 + pitch * len(names)), layout="constrained")
         axes = figure.add_subplot()
-        figure.suptitle(title if len(ratios) > 1 else f"{title}: {canvas.shortened(next(iter(ratios)), 30)}")
+        figure.suptitle(title if len(ratios) > 1 else f"{canvas.shortened(next(iter(ratios)), 30)}: s{title[1:]}")
         for index, (kernel, row) in enumerate(zip(ratios, table, strict=True)):
             if as_bars:
                 height = 0.72 / len(ratios)
                 middles = places - 0.36 + (index + 0.5) * height
                 bars = axes.barh(middles, row, height, color=self._looks[kernel]["color"])
+                if len(ratios) == 1 and len(names) > len(cases):
+                    bars[-1].set_color(canvas.INK)
                 axes.bar_label(bars, fmt="{:.2f}\N{MULTIPLICATION SIGN}", padding=3, fontsize=8, bbox=_LABEL_BOX)
             else:
                 axes.plot(row, places, linestyle="", markersize=5, alpha=0.85, **self._looks[kernel])
@@ -134,7 +136,7 @@ class _Drawer:
                 axes.set_xticks(places)
                 axes.xaxis.set_minor_locator(NullLocator())
 
-        caption = f"Useful GFLOP/s against {label}. A line joins a kernel's medians."
+        caption = f"Useful GFLOP/s against {label}. Lines, drawn when there are few values, join medians."
         return self._scatter(name, f"Speed against {name}", label, caption, place, finish)
 
     def roofline(self, known: list[Peaks]) -> Plot | None:
@@ -151,7 +153,6 @@ class _Drawer:
             roof_line = axes.plot(places, np.minimum(places, ridge) * gbps, color=canvas.INK, linewidth=1.2)
             axes.legend(roof_line, [words], loc="lower right", fontsize=8)
             canvas.plain_log_ticks(axes.xaxis)
-            canvas.plain_log_ticks(axes.yaxis)
 
         caption = "Useful work against the least traffic. A problem that fits in cache can pass the memory roof."
         if not all(roof(own[0]) for own in self._panels.values()):
@@ -186,8 +187,8 @@ class _Drawer:
             axes.update_datalim(axes.dataLim.get_points() * [[0.95], [1.05]])  # a lone value needs a range too
             axes.set(xscale="log", yscale="log", xlabel=label, ylabel="GFLOP/s")
             canvas.plain_log_ticks(axes.xaxis)
-            canvas.plain_log_ticks(axes.yaxis)
             finish(axes, own)
+        canvas.share_heights(panels)
         self._add_legend(figure, self._looks)
         cut = f" Only {_MOST_PANELS} of {len(self._panels)} panels are drawn." * (len(self._panels) > _MOST_PANELS)
         return Plot(name, caption + cut + self._cut, figure)

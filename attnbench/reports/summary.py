@@ -29,7 +29,7 @@ class Summary:
     measurements: list[Measurement]  # those to show
     common: str  # the options that all cases share
     baseline: str  # in words
-    baseline_ms: dict[Case, float]
+    baseline_ms: dict[Case, dict[str, float]]
 
     @cached_property
     def by_case(self) -> dict[Case, dict[str, Measurement]]:
@@ -44,7 +44,7 @@ class Summary:
 
     @cached_property
     def fastest_ms(self) -> dict[Case, float]:
-        return _fastest(self.timed)
+        return {case: min(by_backend.values()) for case, by_backend in _fastest(self.timed).items()}
 
     @cached_property
     def shared_cases(self) -> set[Case]:
@@ -53,9 +53,10 @@ class Summary:
         return {case for case, count in passes.items() if count == len(kernels)}
 
     def speedup(self, one: Measurement) -> float | None:
-        return (
-            self.baseline_ms[one.case] / one.median_ms if one.status == "ok" and one.case in self.baseline_ms else None
-        )
+        """Over the baseline on the kernel's own backend, where it ran on both."""
+        if one.status != "ok" or not (by_backend := self.baseline_ms.get(one.case)):
+            return None
+        return by_backend.get(one.result["backend"], min(by_backend.values())) / one.median_ms
 
     def won(self, one: Measurement) -> bool:
         return one.status == "ok" and one.median_ms == self.fastest_ms[one.case]
@@ -108,10 +109,11 @@ def select(measurements: list[Measurement], patterns: list[str], option: str) ->
     return [one for one in measurements if one.kernel in chosen]
 
 
-def _fastest(timed: list[Measurement]) -> dict[Case, float]:
-    fastest: dict[Case, float] = {}
-    for one in timed:
-        fastest[one.case] = min(one.median_ms, fastest.get(one.case, one.median_ms))
+def _fastest(timed: list[Measurement]) -> dict[Case, dict[str, float]]:
+    """The least time for each case and backend."""
+    fastest: dict[Case, dict[str, float]] = {}
+    for one in sorted(timed, key=lambda one: -one.median_ms):
+        fastest.setdefault(one.case, {})[one.result["backend"]] = one.median_ms
     return fastest
 
 

@@ -48,6 +48,12 @@ def test_the_default_baseline_is_the_best_peer_in_each_case(race):
     assert [summary.speedup(one) for one in summary.measurements] == [4, 0.5, 0.01]
 
 
+def test_a_cpu_kernel_is_set_against_the_baseline_on_the_cpu(result):
+    times = {("auto", "cpu"): 50, ("torch-sdpa", "cpu"): 100, ("auto", "gpu"): 1, ("torch-sdpa", "gpu"): 3}
+    summary = summary_of([result("a", name, ms, backend=backend, cache=None) for (name, backend), ms in times.items()])
+    assert {one.kernel: summary.speedup(one) for one in summary.measurements[::2]} == {"auto": 2, "auto (gpu)": 3}
+
+
 def test_the_table(command, saved, race):
     status, out, _ = command("report", saved(race[:4], "one.jsonl"), saved(race[4:], "two.jsonl"))
     rows = [line.split() for line in out.splitlines()]
