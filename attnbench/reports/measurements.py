@@ -110,7 +110,9 @@ def read_files(paths: Iterable[Path]) -> list[Result]:
         if not (own := list(read_results(path))):
             raise InputError(f"{path} holds no results")
         for number, result in enumerate(own, 1):
-            if result["status"] == "ok" and not (isinstance(ms := result["median_ms"], int | float) and ms > 0):
+            if result["status"] == "ok" and not (
+                isinstance(ms := result["median_ms"], int | float) and 0 < ms < math.inf
+            ):
                 raise InputError(f"{path}, result {number}: its status is ok, but median_ms is {ms!r}")
         results += own
     return results
@@ -135,8 +137,9 @@ class Naming:
         return Case(problem, result["machine"], result["label"], printable(str(result["mask"])), options)
 
     def kernel(self, result: Result) -> str:
-        place = self._backends and result["backend"] == "gpu" and "(gpu)"
-        place = f"({result['device']})" if self._gpus and result["backend"] == "gpu" and result["device"] else place
+        place = ""
+        if result["backend"] == "gpu" and (self._backends or self._gpus):
+            place = f"({result['device'] if self._gpus and result['device'] else 'gpu'})"
         return printable(" ".join(filter(None, (result["kernel"], result["kernel_arg"], place))))
 
     def measurements(self, results: list[Result]) -> list[Measurement]:

@@ -177,6 +177,7 @@ def test_bad_input_loses_nothing(command, saved, race, result, tmp_path):
         ([tmp_path / "absent.jsonl"], "absent.jsonl"),
         ([saved([], "empty.jsonl")], "holds no results"),
         ([saved([result(median_ms=None)])], "median_ms is None"),
+        ([saved([result(median_ms=float("inf"))], "endless.jsonl")], "median_ms is inf"),
     ]:
         status, out, errors = command("report", *arguments)
         assert (status, out, words in errors) == (2, "", True), errors

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 from operator import call as invoke
 from typing import Any
 
@@ -70,7 +71,8 @@ def _best_height(mask: Mask, problem: Problem) -> int:
         products = count_scores(mask, height) * (1 + _ROWS_PER_KEY_LOAD / min(height, problem.m))
         return products * problem.batch * problem.heads + _SCORES_PER_BLOCK * blocks
 
-    return min(_HEIGHTS, key=cost)
+    # Each try sorts the mask's runs, so stop at the first that does not help.
+    return next((height for height, taller in pairwise(_HEIGHTS) if cost(taller) >= cost(height)), _HEIGHTS[-1])
 
 
 def _require_plans(problem: Problem, heights: dict[Mask, int]) -> None:
