@@ -43,7 +43,7 @@ class _Seat:
 def sweep_on_cluster(cases: Sequence[Case], finished: Finished, address: str) -> Iterator[Event]:
     announce(f"connecting to {address}")
     try:
-        client = Client(address, set_as_default=False)
+        client = Client(address)
     except (OSError, ValueError) as error:
         raise InputError(f"--cluster {address}: no dask scheduler can be reached there: {error}") from None
     with client:
@@ -87,9 +87,13 @@ class _Dispatcher:
             if seat.cases:
                 self.waiting.appendleft(seat.cases)
         for address in sorted(present.keys() - self.seats.keys()):
-            with suppress(OSError, KeyError):
+            try:
                 self.seats[address] = _Seat(*self.client.run(node.join, self.token, workers=[address])[address])
                 self.machines.add(self.seats[address].machine)
+            except (OSError, KeyError):
+                continue  # it has gone already
+            except (ImportError, AttributeError) as error:
+                raise InputError(f"the cluster's worker {address} needs this attnbench installed: {error}") from None
 
     def _give_up(self, seat: _Seat) -> Iterator[Event]:
         """The running case stays to be run again, unless it looks like the cause."""

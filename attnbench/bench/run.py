@@ -30,7 +30,10 @@ def run(mask: Any = None, *, isolate: bool = False, **options: Any) -> list[Resu
     for name in ("head_mask", "kernel"):
         options[name] = [_name_of(thing, name, sources) for thing in as_list(options.get(name))]
     cases = cases_of(options, sources, flag="")
-    with closing(Workers() if isolate or cases[0].repeats > 1 else ThisProcess()) as host:
+    isolate = isolate or cases[0].repeats > 1
+    if isolate and sources.keys() & {*cases[0].kernel, cases[0].baseline}:
+        raise InputError("another process cannot be handed a function or a Kernel: name it as 'file.py:name'")
+    with closing(Workers() if isolate else ThisProcess()) as host:
         runner = Runner(host)
         return [result for case in cases for result, _ in runner.results(case, runner.entries(case))]
 

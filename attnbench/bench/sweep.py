@@ -22,7 +22,7 @@ Event = tuple[Result, bool] | None
 class Finished:
     """What a results file already holds, without the bulk."""
 
-    _KEPT = ("key", "machine", "status", "cause", "median_ms")
+    _KEPT = ("key", "machine", "status", "cause", "median_ms", "timeout")
 
     def __init__(self, path: Path) -> None:
         self._by_mask: dict[str, list[tuple[object, ...]]] = {}
@@ -33,10 +33,11 @@ class Finished:
         self._by_mask.setdefault(result["mask"], []).append(tuple(result[name] for name in self._KEPT))
 
     def for_case(self, case: Case, machines: Collection[str]) -> dict[str, Result]:
-        """By key, the results on this case's mask from these machines."""
+        """By key, the results on this case's mask from these machines. A longer timeout earns another try."""
         found: list[Result] = [
             dict(zip(self._KEPT, row, strict=True)) for row in self._by_mask.get(case.mask_label, [])
         ]
+        found = [result for result in found if result["status"] != "timeout" or result["timeout"] >= case.timeout]
         return {result["key"]: result for result in found if result["machine"] in machines}
 
 

@@ -64,6 +64,7 @@ class Workload:
     def __init__(self, case: Case, masks: Shelf, golds: Shelf) -> None:
         self.case, self._golds, self._exam = case, golds, Shelf()
         loaded = masks.get(case.mask_key, lambda: load_masks(case))
+        announce("making the problem")
         self._supplied, inputs_hash = None, case.inputs
         if case.inputs not in DISTRIBUTIONS:
             with naming(f"--inputs {case.inputs}"):

@@ -14,7 +14,6 @@ from attnbench.measure.error import Accuracy, measure_error, measure_loss
 from attnbench.measure.progress import announce
 from attnbench.measure.reference import Answer, Reference, probe_inputs
 from attnbench.measure.timer import Schedule, take_samples
-from attnbench.problem.dtypes import INT8
 from attnbench.problem.inputs import Inputs, bits, rewritten
 from attnbench.problem.layouts import allocate, tensor_bytes
 from attnbench.problem.problem import Problem, Scales, Tensors
@@ -50,7 +49,8 @@ def _write(tensors: Tensors, inputs: Inputs, device: Device, poison: bool = True
     for tensor, array in zip(tensors, inputs.arrays, strict=False):
         bits(tensor)[...] = device.upload(bits(array))
     if poison:  # all ones is NaN in every float type, and -128 is outside the symmetric int8 range
-        bits(tensors.out)[...] = 0x80 if tensors.out.dtype == INT8.stored else 256**tensors.out.dtype.itemsize - 1
+        out = bits(tensors.out)
+        out.fill(out.dtype.type(0x80 if out.itemsize == 1 else 256**out.itemsize - 1))
     device.synchronise()
 
 

@@ -58,7 +58,7 @@ def digest_of(values: Iterable[Any]) -> str:
 
 def resume_key(result: Mapping[str, Any]) -> str:
     """Equal for results of which, on one machine, either can stand for the other."""
-    names = [name for name in (*OPTIONS, *IDENTITY) if name != "baseline"]
+    names = [name for name in (*OPTIONS, *IDENTITY) if name not in ("baseline", "timeout")]
     return digest_of(result[name] for name in (*names, "kernel_hash", "attnbench", "cause", "device"))
 
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from attnbench.results.exports import markdown_table, markdown_text, printable
 from attnbench.results.record import Result
 
-_GAP = "  "
-
 
 def number(value: float | None) -> str:
     """Three significant digits, with no exponent in the range that times and rates have."""
@@ -146,13 +144,14 @@ def _aligned(grid: Sequence[Sequence[str]], width: int) -> list[str]:
     if not grid:
         return []
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-    room = min(widths[0], max(6, width - sum(len(_GAP) + size for size in widths[1:])))
+    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= width or len(widths) <= 7 else " "
+    room = min(widths[0], max(6, width - sum(len(gap) + size for size in widths[1:])))
     lines = []
     for name, *cells in grid:
         if len(name) > room:
             lines += wrapped(name, width)
         figures = (cell.rjust(size) for cell, size in zip(cells, widths[1:], strict=True))
-        lines.append(_GAP.join([(name if len(name) <= room else "").ljust(room), *figures]))
+        lines.append(gap.join([(name if len(name) <= room else "").ljust(room), *figures]))
     return [lines[0], "-" * len(lines[0]), *lines[1:], ""]
 
 

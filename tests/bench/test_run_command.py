@@ -1,0 +1,126 @@
+import csv
+import json
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import attnbench as package
+from attnbench.devices.cpu import CpuDevice
+from attnbench.devices.lookup import why_unavailable
+from attnbench.results.file import read_results
+from tests.bench.commands import COMMAND, MATRIX, attnbench, wait_for
+
+SMALL = ["run", "--mask", "causal:n=32", "--warmup", "0", "--iters", "2"]
+
+
+def kernels(*names):
+    return [word for name in names for word in ("--kernel", f"k.py:{name}")]
+
+
+def test_each_failure_costs_one_row(folder):
+    (folder / "rule.py").write_text("def keep(q, k): return k <= q\n")
+    names = kernels("segfault", "killed", "hang", "raises", "zeros", "greedy", "logs")
+    done = attnbench(*SMALL, "--mask", "rule.py:keep:n=32", *names, "--timeout", "2", "--format", "json")
+    results = json.loads(done.stdout)
+    assert done.returncode == 1
+    assert [r["status"] for r in results] == ["crashed", "crashed", "timeout", "crashed", "wrong", "skipped", "ok"]
+    for result, words in zip(results, ["SIGSEGV", "memory", "2 s", "oops", "off by", "256. PiB"], strict=False):
+        assert words in result["reason"]
+    assert results[4]["gold_s"] == results[6]["gold_s"]  # one gold, though these ran in different processes
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_outlives_the_command(folder, ending):
+    def restore_ctrl_c():  # a shell's background jobs ignore it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with subprocess.Popen([*COMMAND, *SMALL, *kernels("hang")], preexec_fn=restore_ctrl_c) as command:
+        wait_for(lambda: (folder / "pids").exists() and (folder / "pids").read_text())
+        family = psutil.Process(command.pid).children(recursive=True)
+        assert set(map(int, (folder / "pids").read_text().split())) < {process.pid for process in family}
+        command.send_signal(ending)
+
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_for(lambda: all(map(gone, family)))
+
+
+def test_repeats_use_fresh_processes_with_the_thread_count(folder):
+    done = attnbench(*SMALL, *kernels("logs"), "--repeats", "3", "--threads", "5", "-o", "r.jsonl")
+    (result,), log = read_results("r.jsonl"), [line.split() for line in (folder / "log").read_text().splitlines()]
+    assert done.returncode == 0
+    assert "chatter" not in done.stdout
+    assert (len(result["repeat_medians_ms"]), len(result["samples_ms"])) == (3, 6)
+    assert (len({line[0] for line in log}), {line[1] for line in log}) == (3, {"5"})
+
+
+def test_the_table_fits_80_columns_fastest_first(folder):
+    (folder / "[red]a|b.mtx").write_text(MATRIX.format(n=9))
+    (folder / f"{'long' * 12}.py").write_text((folder / "k.py").read_text())
+    words = ["--mask", "[red]a|b.mtx", "--dtype", "fp32", "--dtype", "int8", "--kernel", f"{'long' * 12}.py:good"]
+    lines = attnbench(*SMALL, *words, *kernels("slow"), "--kernel", "auto", "--backend", "cpu").stdout.splitlines()
+    assert lines[0].startswith("[red]a|b.mtx: 9 x 9, 2 entries")
+    assert max(map(len, lines)) <= 80
+    assert lines[4].split() == ["kernel", "type", "ms", "±", "GFLOP/s", "GB/s", "speed-up", "error", "1-cos", "L1"]
+    starts = [line.split()[0] for line in lines[6:] if line[:1].strip()]
+    assert starts.index("auto") < starts.index("k.py:slow")
+
+
+def test_formats_and_files(folder):
+    done = attnbench(*SMALL, *kernels("good"), "--baseline", "k.py:slow", "--format", "markdown", "-o", "out/r.csv")
+    rows = list(csv.DictReader((folder / "out/r.csv").read_text().splitlines()))
+    assert "| k.py:good |" in done.stdout
+    assert [row["kernel"] for row in rows] == ["k.py:slow", "k.py:good"]
+    assert float(rows[1]["speedup"]) == pytest.approx(float(rows[0]["median_ms"]) / float(rows[1]["median_ms"]), 1e-4)
+
+
+def test_profile_calls_the_kernel_once_in_the_commands_own_process(folder):
+    with subprocess.Popen([*COMMAND, "run", "--mask", "dense:n=8", *kernels("logs"), "--profile"]) as command:
+        assert command.wait() == 0
+    assert [int(line.split()[0]) for line in (folder / "log").read_text().splitlines()] == [command.pid]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--mask", "none.mtx"], "none.mtx: no such file"),
+        (["--d", "many"], "--d: should be a valid integer, not 'many'"),
+        (["--kernel", "k.py:absent"], "absent"),
+        (["--kernel", "numba-tile", "--kernel-arg", "tile=7"], "tile"),
+        (["-o", "k.py"], "should end in .jsonl"),
+    ],
+)
+def test_bad_input_exits_2(words, message):
+    done = attnbench(*SMALL, *words)
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
+@pytest.mark.skipif(why_unavailable("gpu") is None, reason="there is a GPU")
+def test_without_a_gpu():
+    for words in (["--backend", "gpu"], ["--kernel", "cuda-tile"]):
+        done = attnbench(*SMALL, *words)
+        assert done.returncode == 2
+        assert why_unavailable("gpu") in done.stderr
+    listed = json.loads(attnbench("kernels", "--format", "json").stdout)
+    assert {kernel["reason"] for kernel in listed if kernel["backend"] == "gpu"} == {why_unavailable("gpu")}
+
+
+def test_a_problem_too_small_for_the_device_gets_a_note(monkeypatch):
+    monkeypatch.setattr(CpuDevice, "processors", 132)
+    options = {"kernel": "numpy-dense", "iters": 1, "cache": "cold"}
+    notes = [package.run("dense:n=128", heads=heads, d=2, **options)[0]["note"] for heads in (65, 66)]
+    assert "130 groups of 64 rows for 132" in notes[0]
+    assert notes[1] is None
+
+
+def test_help_loads_nothing_heavy():
+    code = "import sys, attnbench.cli.app; print(*{'numpy', 'numba', 'scipy', 'pydantic'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

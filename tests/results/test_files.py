@@ -1,0 +1,57 @@
+import csv
+import io
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from attnbench import InputError
+from attnbench.problem.case import Case
+from attnbench.results.exports import markdown_table, printable, to_csv, to_json
+from attnbench.results.file import appending, read_results
+from attnbench.results.record import FIELDS, new_result
+from attnbench.results.table import number
+
+
+def result(mask):
+    return new_result(Case(mask=mask)) | {"status": "ok"}
+
+
+def test_a_line_cut_anywhere_loses_no_other(tmp_path):
+    path, line = tmp_path / "r.jsonl", json.dumps(result("cut"))
+    for length in (*range(15), 200, len(line) - 1):
+        before = f"{json.dumps(result('a'))}\n{line[:length]}"
+        path.write_text(before)
+        with appending(path) as append:
+            append(result("b"))
+        assert path.read_text().startswith(before)
+        assert [r["mask"] for r in read_results(path)] == ["a", "b"]
+
+
+def test_a_json_list_reads_back(tmp_path):
+    (tmp_path / "r.json").write_text(to_json([result("a"), result("é")]))
+    assert list(read_results(tmp_path / "r.json")) == [result("a"), result("é")]
+
+
+@pytest.mark.parametrize("text", ["mask,ms\n", '{"a": 1}\n', '{"schema": 99, "status": "ok"}\n'])
+def test_other_files_are_refused(tmp_path, text):
+    (tmp_path / "r.jsonl").write_text(text)
+    with pytest.raises(InputError, match=r"r\.jsonl, line 1"):
+        list(read_results(tmp_path / "r.jsonl"))
+
+
+def test_users_text_stays_text():
+    rows = csv.DictReader(io.StringIO(to_csv([result("=1+1") | {"scale": -1.0}, result('a,"b"')])))
+    assert [(row["mask"], row["scale"]) for row in rows] == [("'=1+1", "-1.0"), ('a,"b"', "")]
+    assert markdown_table(["x"], [["a|b <b> [red]\n*"]]).splitlines()[2] == r"| a\|b &lt;b&gt; \[red\] \* |"
+    assert printable("\x1b[31mé\n") == r"\x1b[31mé "
+
+
+def test_numbers():
+    assert [number(x) for x in (0.012345, 9.999, 1234.5, 0, None)] == ["0.0123", "10.0", "1234", "0", "-"]
+
+
+def test_every_field_is_documented():
+    page = (Path(__file__).parents[2] / "docs/results.md").read_text()
+    assert set(FIELDS) <= set(re.findall(r"`(\w+)`", page))
