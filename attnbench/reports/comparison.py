@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from attnbench.errors import InputError
 from attnbench.reports.measurements import Case, Measurement
-from attnbench.reports.verdict import Estimate, estimate, judge
+from attnbench.reports.verdict import Estimate, judge
 
 REGRESSIONS = ("slower", "broken", "missing")
 _ORDER = (*REGRESSIONS, "too noisy", "faster", "fixed", "same", "no verdict", "new")
@@ -103,7 +103,7 @@ def _change(
         return Change(old, new, "no verdict" if now else "fixed", note=now or f"was {old.status}")
     if now:
         return Change(old, new, "broken", note=now)
-    ratio = estimate(new.samples).over(estimate(old.samples))
+    ratio = new.time.over(old.time)
     if relative_to is None:
         if old.system != new.system:
             return Change(old, new, "no verdict", note=_OTHER_MACHINE)
@@ -113,5 +113,5 @@ def _change(
         first, second = references.get((0, old.case)), references.get((1, new.case))
         if not (first and second and first.status == second.status == "ok"):
             return Change(old, new, "no verdict", note=f"{relative_to} has no time for this case")
-        ratio = ratio.over(estimate(second.samples).over(estimate(first.samples)))
-    return Change(old, new, judge(ratio, threshold), ratio)
+        ratio = ratio.over(second.time.over(first.time))
+    return Change(old, new, judge(ratio, threshold, min(old.runs, new.runs)), ratio)

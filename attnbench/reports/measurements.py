@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from attnbench.errors import InputError
 from attnbench.problem.case import OPTIONS
+from attnbench.reports.verdict import ENOUGH, Estimate, estimate
 from attnbench.results.exports import printable
 from attnbench.results.file import read_results
 from attnbench.results.record import FAILURES, IDENTITY, Result
@@ -53,8 +54,9 @@ class Measurement:
         self.superseded = len(results) - len(alike)
         self._timed = [result for result in alike if result["status"] == self.status == "ok"]
         medians = [ms for result in self._timed for ms in result["repeat_medians_ms"] or [result["median_ms"]]]
+        self.runs = len(self._timed)
         self.process_medians: list[float] = medians
-        self.median_ms: float = median(medians) if len(self._timed) > 1 else latest["median_ms"] if medians else 0.0
+        self.median_ms: float = median(medians) if self.runs > 1 else latest["median_ms"] if medians else 0.0
         pooled = latest["median_ms"] / self.median_ms if medians else 0.0
         self.gflops: float = (latest["gflops"] or 0) * pooled
         self.gbps: float = (latest["gbps"] or 0) * pooled
@@ -68,11 +70,10 @@ class Measurement:
         return printable(self.result["reason"] or "")
 
     @property
-    def samples(self) -> list[list[float]]:
-        """For each process. From three up, their medians say more than their samples."""
-        if len(self.process_medians) >= 3:
-            return [[ms] for ms in self.process_medians]
-        return [result["samples_ms"] or [result["median_ms"]] for result in self._timed]
+    def time(self) -> Estimate:
+        if len(self.process_medians) >= ENOUGH:
+            return estimate([[ms] for ms in self.process_medians])
+        return estimate([result["samples_ms"] or [result["median_ms"]] for result in self._timed])
 
     @property
     def density(self) -> float | None:

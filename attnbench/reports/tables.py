@@ -6,6 +6,7 @@ from typing import NamedTuple
 from attnbench.reports.comparison import Change, Comparison
 from attnbench.reports.measurements import Measurement
 from attnbench.reports.summary import Summary
+from attnbench.reports.verdict import ENOUGH
 from attnbench.results.table import number
 
 
@@ -98,8 +99,8 @@ def conclusion(comparison: Comparison, common: str) -> list[str]:
     if comparison.across_machines:
         lines.append("Times from different machines get no verdict; --relative-to KERNEL compares ratios instead.")
     sides = (side for change in comparison.changes if change.ratio for side in (change.old, change.new) if side)
-    if any(len(side.process_medians) < 3 for side in sides):
+    if any(len(side.process_medians) < ENOUGH for side in sides):
         lines.append("One or two processes understate the noise: time both sides with --repeats 5.")
-    elif counts["too noisy"]:
-        lines.append("For a verdict on noisy cases, use a quieter machine, more --repeats or a larger --threshold.")
+    if counts["too noisy"]:
+        lines.append("For a verdict on noisy cases, time the two sides in turns, three or more runs each.")
     return lines
