@@ -109,9 +109,9 @@ class _Dispatcher:
             yield None
 
     def _occupy(self, address: str, seat: _Seat) -> None:
-        if seat.future is not None or not (cases := seat.cases or next(iter(self.waiting), None)):
+        if seat.future is not None or not (seat.cases or self.waiting):
             return
-        case = cases[0]
+        case = (seat.cases or self.waiting[0])[0]
         for other in self.seats.values():
             if other.future is not None and other.host == seat.host:
                 on_separate_gpus = other.gpu != seat.gpu and case.backend == other.cases[0].backend == "gpu"

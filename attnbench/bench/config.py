@@ -76,7 +76,7 @@ def _axis(name: str, node: Node, folder: Path | None) -> list[Any]:
     items = items_of(node)
     if name in _LIST_VALUED and not any(isinstance(item, SequenceNode) for item in items):
         items = [node]
-    values = []
+    values: list[Any] = []
     for item in items:
         for raw in _raw_values(name, item):
             with at(item, name):

@@ -23,7 +23,8 @@ class Runner:
     def entries(self, case: Case) -> list[Result]:
         """The case's results before any kernel runs; those still to measure have no status. Raises for bad input."""
         shared, specs = self.host.call(case, "open", case)
-        entries, tunables = [], set()
+        entries: list[Result] = []
+        tunables: set[str] = set()
         self.left_out = []
         for spec in specs:
             try:

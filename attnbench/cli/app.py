@@ -47,6 +47,7 @@ app.command()(machine.machine)
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="attnbench")
     except (InputError, OSError) as error:

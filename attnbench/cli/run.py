@@ -13,6 +13,7 @@ import typer
 from attnbench.cli.case_options import with_case_options
 from attnbench.errors import InputError
 from attnbench.problem.case import Case
+from attnbench.results.record import Result, exit_status
 
 Format = Literal["table", "json", "csv", "markdown"]
 _SUFFIXES: dict[str, Format] = {".json": "json", ".csv": "csv", ".md": "markdown", ".txt": "table"}
@@ -35,7 +36,6 @@ def run(
     from attnbench.bench.run import cases_of
     from attnbench.cli.display import say
     from attnbench.results.file import appending
-    from attnbench.results.record import exit_status
     from attnbench.results.table import left_out_notes
 
     cases = cases_of(options)
@@ -70,15 +70,17 @@ def _check_output(output: Path, style: Format | None) -> None:
         raise InputError(f"-o {output}: it cannot be written")
 
 
-def _measure(cases: Sequence[Case], keep: Callable[[Any], None]) -> tuple[list[Any], list[Any]]:
+def _measure(cases: Sequence[Case], keep: Callable[[Result], None]) -> tuple[list[Result], list[Result]]:
     from attnbench.bench.hosts import Workers
     from attnbench.bench.runner import Runner
     from attnbench.bench.worker import WorkerError
     from attnbench.cli.display import showing_progress
 
-    results, left_out = [], []
+    results: list[Result] = []
+    left_out: list[Result] = []
+    entries: list[list[Result]] = []
     with closing(Workers()) as host, showing_progress():
-        runner, entries = Runner(host), []
+        runner = Runner(host)
         for case in reversed(cases):  # all are vetted before any runs, and the first is then the one in memory
             try:
                 entries.insert(0, runner.entries(case))
@@ -92,7 +94,7 @@ def _measure(cases: Sequence[Case], keep: Callable[[Any], None]) -> tuple[list[A
     return results, left_out
 
 
-def _render(results: Sequence[Any], left_out: Sequence[Any], style: Format | None) -> str:
+def _render(results: Sequence[Result], left_out: Sequence[Result], style: Format | None) -> str:
     from attnbench.results.exports import to_csv, to_json
     from attnbench.results.table import to_markdown, to_table
 

@@ -78,7 +78,8 @@ def measure_error(out: Any, gold: Gold, dtype: DType, out_scale: float, device: 
     row = row if gold.rows is None else int(gold.rows[row])
     fault = _fault(device.download(widened(stored[int(place)])), lengths[int(place)], error)
     where = f"row {row} of head {head}, batch item {item}"
-    return Accuracy(float(error), (item, head, row), *found[:, 2:].max(axis=0).tolist(), f"{where} {fault}")
+    max_abs, max_rel = found[:, 2:].max(axis=0).tolist()
+    return Accuracy(float(error), (item, head, row), max_abs, max_rel, f"{where} {fault}")
 
 
 def _fault(got: NDArray[np.float64], length: int, error: float) -> str:

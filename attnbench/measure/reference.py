@@ -42,7 +42,7 @@ def sample_rows(problem: Problem, count: int | None) -> NDArray[Any] | None:
     shortest_kept = np.where(degrees > 0, degrees, problem.n).argmin()
     telling = [degrees.argmax(), shortest_kept, problem.m - 1, 0, degrees.argmin()]
     drawn = np.random.default_rng(0).choice(problem.m, count, replace=False)
-    return np.sort(list(dict.fromkeys(map(int, [*telling, *drawn])))[:count])
+    return np.array(sorted(list(dict.fromkeys(np.append(np.array(telling), drawn).tolist()))[:count]))
 
 
 def answer_for(problem: Problem, inputs: Inputs, device: Device, rows: NDArray[Any] | None = None) -> Answer:
@@ -92,4 +92,4 @@ def reference_bytes(problem: Problem, sampled_rows: int | None) -> int:
     """Host memory for the inputs in all their forms, and for the golds."""
     *inputs, out = map(math.prod, shapes_of(problem))
     checked = out // problem.m * min(sampled_rows or problem.m, problem.m)
-    return sum(inputs) * (2 * problem.dtype.summed.itemsize + 3 * problem.dtype.stored.itemsize) + 2 * 8 * checked
+    return sum(inputs) * (problem.dtype.summed.itemsize + 3 * problem.dtype.stored.itemsize) + 2 * 8 * checked

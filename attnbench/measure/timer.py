@@ -3,12 +3,15 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from statistics import median, quantiles
 from typing import NamedTuple
 
 _LEAST_WARMUP, _LEAST_SAMPLING = 0.01, 0.04  # seconds
 _FEWEST, _ENOUGH, _MOST = 3, 10, 300  # samples
 _STEADY, _STABLE = 0.03, 0.01
+_THREADS, _GLANCE = Path("/proc/self/task"), 0.01
 NOISY_SPREAD = 0.10
 
 
@@ -62,10 +65,21 @@ def relative_spread(samples: Sequence[float]) -> float | None:
 
 def wait_until_idle(patience: float = 1.0) -> bool:
     """Wait for threads that an earlier kernel left spinning. False if they never stop."""
-    deadline, glance = time.monotonic() + patience, 0.012  # other threads' time may be counted only every 10 ms
-    while time.monotonic() < deadline:
+    deadline = time.monotonic() + patience
+    while _others_are_running():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.001)
+    return True
+
+
+def _others_are_running() -> bool:
+    if not _THREADS.exists():  # macOS
         used = time.process_time()
-        time.sleep(glance)
-        if time.process_time() - used < glance / 4:
-            return True
-    return False
+        time.sleep(_GLANCE)
+        return time.process_time() - used > _GLANCE / 4
+    running = 0
+    for thread in _THREADS.iterdir():
+        with suppress(OSError):  # it has just ended
+            running += (thread / "stat").read_bytes().rpartition(b") ")[2].startswith(b"R")
+    return running > 1

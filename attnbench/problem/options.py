@@ -64,7 +64,7 @@ def as_list(value: Any) -> list[Any]:
 
 def _tuning(value: Any) -> Tuning:
     if isinstance(value, Mapping):
-        pairs = list(value.items())
+        pairs: list[Any] = list(value.items())
     else:
         pairs = [text.split("=", 1) for item in as_list(value) for text in re.split(r",(?=\w+=)", str(item))]
     found: dict[str, Any] = {}

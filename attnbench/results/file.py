@@ -3,21 +3,23 @@
 import fcntl
 import json
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from io import FileIO
 from pathlib import Path
 
 from attnbench.errors import InputError
 from attnbench.results.record import FIELDS, SCHEMA, STATUSES, Result
 
-_OPENING = b'{"schema": '
+_BLANK = "\0 \t\r\n"
 
 
 def read_results(path: str | Path) -> Iterator[Result]:
     """The results of a .jsonl or .json file. A line that a killed writer left unfinished is passed over."""
     with open(path, encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
-            text, place = line.strip("\0 \t\r\n"), f"{path}, line {number}"
+            text, place = line.strip(_BLANK), f"{path}, line {number}"
             if text.startswith("["):
                 try:
                     listed = json.loads(line + lines.read())
@@ -28,7 +30,7 @@ def read_results(path: str | Path) -> Iterator[Result]:
                 try:
                     yield _checked(json.loads(text), place)
                 except json.JSONDecodeError:
-                    if not _OPENING.startswith(text.encode()[: len(_OPENING)]):
+                    if (line.endswith("\n") and not text.startswith('{"')) or not _is_cut_off(text):
                         raise InputError(f"{place}: not an attnbench result, which is one line of JSON") from None
 
 
@@ -40,24 +42,41 @@ def _checked(item: object, place: str) -> Result:
     return dict.fromkeys(FIELDS) | item
 
 
+def _is_cut_off(line: str) -> bool:
+    """Whether this is the start of one result, and no more. A crash of the machine may leave NULs in its place."""
+    text = line.strip(_BLANK)
+    try:
+        json.JSONDecoder().raw_decode(text)
+    except json.JSONDecodeError:
+        return text[:1] in ("", "{") and text.count('"schema":') <= 1
+    return False
+
+
 @contextmanager
 def appending(path: Path) -> Iterator[Callable[[Result], None]]:
-    """Yield a function that adds a result to a .jsonl file at once. Nothing that is there is ever changed."""
+    """Yield a function that adds a result to a .jsonl file at once. No result that is there is ever changed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a+b", buffering=0) as file:
         if os.pread(file.fileno(), 1, 0) == b"[":
             raise InputError(f"{path} holds a JSON list, which cannot be added to; name another file")
+        yield lambda result: _append(file, json.dumps(result, allow_nan=False).encode() + b"\n")
+        _append(file, b"")
 
-        def append(result: Result) -> None:
-            line = json.dumps(result, allow_nan=False).encode() + b"\n"
-            fcntl.lockf(file, fcntl.LOCK_EX)  # the shards of a sweep may share a file
-            try:
-                size = os.fstat(file.fileno()).st_size
-                if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                    line = b"\n" + line
-                while line:
-                    line = line[file.write(line) :]
-            finally:
-                fcntl.lockf(file, fcntl.LOCK_UN)
 
-        yield append
+def _append(file: FileIO, line: bytes) -> None:
+    """First drop a last line that was cut off, or end a whole one, so that every line is JSON."""
+    fcntl.lockf(file, fcntl.LOCK_EX)  # the shards of a sweep may share a file
+    try:
+        size = os.fstat(file.fileno()).st_size
+        if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            with open(file.fileno(), "rb", closefd=False) as lines:  # closing another would drop the lock
+                lines.seek(0)
+                last = deque(lines, 1)[0]
+            if _is_cut_off(last.decode(errors="replace")):
+                file.truncate(size - len(last))
+            else:
+                line = b"\n" + line
+        while line:
+            line = line[file.write(line) :]
+    finally:
+        fcntl.lockf(file, fcntl.LOCK_UN)

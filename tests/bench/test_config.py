@@ -59,6 +59,7 @@ def test_folders_and_globs_start_from_the_config(folder):
         ("{mask: window:n=64,radius=8}", "line 1: .*quote"),
         ("mask: *.mtx", "line 1: not YAML.*quotes"),
         ("mask: a.mtx\nd: []", "line 2: the list is empty"),
+        ("d: 8\nmask: window:n=8,radus=2", "line 2: mask: .*radius"),
         ("d: 8", "mask is needed"),
         ("", "is empty"),
     ],

@@ -34,9 +34,8 @@ def test_a_killed_sweep_resumes():
     with subprocess.Popen([*COMMAND, *SWEEP]) as command:
         wait_for(lambda: lines_in("r.jsonl"))
         command.kill()
-    with open("r.jsonl", "a") as file:
-        file.write('{"schema": 1, "mask": "m/')
-    before = Path("r.jsonl").read_text()
+    before = Path("r.jsonl").read_text().rpartition("\n")[0]
+    Path("r.jsonl").write_text(before + '\n{"schema": 1, "mask": "m/')
     assert attnbench(*SWEEP).returncode == 0
     assert Path("r.jsonl").read_text().startswith(before)
     assert masks() == [f"m/{n}.mtx" for n in range(3, 8)]
@@ -65,6 +64,13 @@ def test_bad_masks_are_rows_and_set_the_exit_status():
     assert "1 skipped as empty, 1 unreadable or invalid, 1 ok" in done.stderr
     assert [r["cause"] for r in read_results("r.jsonl")] == ["empty", None, "input"]
     assert attnbench(*SWEEP, "--kernel", "k.py:segfault").returncode == 1
+
+
+def test_a_timeout_is_tried_again_only_with_more_time():
+    write("good", [4], "timeout: 30")
+    attnbench(*SWEEP)
+    Path("r.jsonl").write_text(Path("r.jsonl").read_text().replace('"ok"', '"timeout"'))
+    assert [attnbench(*SWEEP, "--timeout", seconds).returncode for seconds in (30, 60)] == [1, 0]
 
 
 def test_a_mask_is_read_and_a_gold_computed_once_across_thread_counts_and_layouts():

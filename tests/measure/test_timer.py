@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from itertools import chain, cycle, repeat
 
 import pytest
@@ -37,3 +39,15 @@ def test_slow_and_fast_calls_get_bounded_counts():
 def test_spread():
     assert relative_spread([8, 9, 10, 11, 50]) == pytest.approx(0.2)
     assert relative_spread([1]) is None
+
+
+def test_a_thread_that_spins_is_noticed():
+    code = """if True:
+        import hashlib, threading, time
+        from attnbench.measure.timer import wait_until_idle
+        before = wait_until_idle()
+        threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha256", b"", b"", 2**31 - 1), daemon=True).start()
+        time.sleep(0.2)
+        print(before, wait_until_idle(0.02))
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "False"]

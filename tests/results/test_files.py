@@ -23,10 +23,17 @@ def test_a_line_cut_anywhere_loses_no_other(tmp_path):
     for length in (*range(15), 200, len(line) - 1):
         before = f"{json.dumps(result('a'))}\n{line[:length]}"
         path.write_text(before)
+        assert list(read_results(path)) == [result("a")]
         with appending(path) as append:
             append(result("b"))
-        assert path.read_text().startswith(before)
-        assert [r["mask"] for r in read_results(path)] == ["a", "b"]
+        assert [json.loads(text) for text in path.read_text().splitlines()] == [result("a"), result("b")]
+
+
+def test_a_whole_last_line_with_no_newline_is_kept(tmp_path):
+    (tmp_path / "r.jsonl").write_text(json.dumps(result("a")))
+    with appending(tmp_path / "r.jsonl") as append:
+        append(result("b"))
+    assert list(read_results(tmp_path / "r.jsonl")) == [result("a"), result("b")]
 
 
 def test_a_json_list_reads_back(tmp_path):
@@ -34,7 +41,17 @@ def test_a_json_list_reads_back(tmp_path):
     assert list(read_results(tmp_path / "r.json")) == [result("a"), result("é")]
 
 
-@pytest.mark.parametrize("text", ["mask,ms\n", '{"a": 1}\n', '{"schema": 99, "status": "ok"}\n'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "mask,ms\n",
+        '{"schema": 1, "status": "ok"},\n',
+        '{"schema": 1, "m{"schema": 1}\n',
+        '{\n"a": 1}',
+        '{"a": 1}\n',
+        '{"schema": 99, "status": "ok"}\n',
+    ],
+)
 def test_other_files_are_refused(tmp_path, text):
     (tmp_path / "r.jsonl").write_text(text)
     with pytest.raises(InputError, match=r"r\.jsonl, line 1"):
