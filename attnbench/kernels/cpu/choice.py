@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnbench.kernels.cpu.costs import RowCosts, TileCosts, heights, row_costs, tile_costs
+from attnbench.kernels.cpu.costs import Locality, RowCosts, TileCosts, heights, row_costs, tile_costs
 from attnbench.kernels.cpu.schedule import Schedule, Work, assemble
 from attnbench.kernels.plan.division import divide, loose_entries
-from attnbench.kernels.plan.spans import find_spans, in_windows
+from attnbench.kernels.plan.spans import find_spans, sum_over_rows
 from attnbench.kernels.plan.windows import plan_windows, sample_windows
 from attnbench.masks.mask import Mask
 
 _MIXING_GAIN = 1.15  # a mix has more stages to wait for, so it must promise this much
-_NEARBY_ROWS = 16
+_PLACES = 32
 
 
 def row_schedule(mask: Mask, work: Work) -> Schedule:
@@ -26,9 +26,7 @@ def tile_schedule(mask: Mask, work: Work, height: int | None) -> Schedule:
 
 def best_schedule(mask: Mask, work: Work) -> Schedule:
     m = mask.shape[0]
-    middle = np.arange(max(0, m - _NEARBY_ROWS) // 2, m)[:_NEARBY_ROWS]
-    nearby_keys = find_spans(mask, in_windows(middle, _NEARBY_ROWS)).key_counts[0]
-    by_rows = row_costs(work.variant, work.d, work.dv, nearby_keys)
+    by_rows = row_costs(work.variant, work.d, work.dv, mask.cached("locality", lambda: _locality(mask)))
     # What tiles leave over is scattered, however local the whole mask is.
     leftover: RowCosts = max(by_rows, row_costs(work.variant, work.d, work.dv))
     cost_of_rows = by_rows.entry * mask.nnz + by_rows.row * m
@@ -51,6 +49,17 @@ def best_schedule(mask: Mask, work: Work) -> Schedule:
     if _MIXING_GAIN * division.costs.sum() > cost_of_rows:
         return row_schedule(mask, work)
     return assemble(work, division.tiled(windows), loose_entries(windows, division))
+
+
+def _locality(mask: Mask) -> Locality:
+    m = mask.shape[0]
+    firsts = np.random.default_rng(0).integers(max(1, m - 15), size=_PLACES)
+    rows = (firsts[:, None] + np.arange(16)).astype(np.int32)
+    rows[rows >= m] = -1
+    pairs = np.ascontiguousarray(rows[:, :2])
+    entries = sum_over_rows(mask.degrees, pairs).sum()
+    repeated = 2 * (entries - find_spans(mask, pairs).key_counts.sum()) / max(1, entries)
+    return Locality(entries / (pairs >= 0).sum(), repeated, find_spans(mask, rows[:3]).key_counts.mean())
 
 
 def _tile_costs(work: Work, height: int) -> TileCosts:

@@ -5,8 +5,16 @@ from typing import NamedTuple
 
 from attnbench.kernels.cpu.variant import Variant
 
-_FIRST_CACHE = 64 << 10
-_FURTHER = ((1 << 20, 1.0), (8 << 20, 1.6), (math.inf, 3.0))  # bytes, and the cost of a load from that far
+_FIRST_CACHE, _FIRST_CACHE_LOAD = 48 << 10, 0.5
+_FURTHER = ((768 << 10, 1.0), (6 << 20, 1.6), (math.inf, 3.0))  # bytes, and the cost of a load from that far
+
+
+class Locality(NamedTuple):
+    """What says from which cache the row kernel reads its keys."""
+
+    row_keys: float  # in a typical row
+    repeated: float  # the share of a row's keys that the row before it has too
+    nearby_keys: float  # that sixteen adjacent rows use
 
 
 class TileCosts(NamedTuple):
@@ -30,14 +38,15 @@ def tile_costs(variant: Variant, d: int, dv: int) -> TileCosts:
     # Two multiply-adds a cycle. One vector of rows waits for its loads, and four overflow the first-level cache.
     products = {1: 1.26, 2: 2.1, 4: 4.25}[vectors] * channels / variant.pack / 2
     staging = 0.75 * variant.stored_bytes * channels / variant.width if variant.stored_bytes < 4 else 0
-    return TileCosts(key=products + 6 * vectors + staging + 9, window=9 * vectors * channels + 400)
+    return TileCosts(key=products + 6 * vectors + staging + 9, window=10 * vectors * channels + 200)
 
 
-def row_costs(variant: Variant, d: int, dv: int, nearby_keys: int | None = None) -> RowCosts:
-    """`nearby_keys` is how many keys a few adjacent rows use, which says what cache they are read from."""
-    vectors = -(-d // variant.width) + -(-dv // variant.width)
+def row_costs(variant: Variant, d: int, dv: int, locality: Locality | None = None) -> RowCosts:
+    """Without `locality`, keys are taken to come from the second cache."""
+    vectors, key_bytes = -(-d // variant.width) + -(-dv // variant.width), (d + dv) * variant.stored_bytes
     each = 0.3 + 0.3 * min(variant.stored_bytes, 4)
-    if nearby_keys is not None:
-        size = nearby_keys * (d + dv) * variant.stored_bytes
-        each = 0.55 if size <= _FIRST_CACHE else each * next(cost for most, cost in _FURTHER if size <= most)
+    if locality:
+        each *= next(cost for most, cost in _FURTHER if locality.nearby_keys * key_bytes <= most)
+        if locality.row_keys * key_bytes <= _FIRST_CACHE:
+            each += locality.repeated * (_FIRST_CACHE_LOAD - each)
     return RowCosts(entry=6.5 + each * vectors, row=40 + 4 * vectors, partial=50 + 25 * vectors)
