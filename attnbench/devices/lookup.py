@@ -1,7 +1,6 @@
 """Finding the device of a backend."""
 
 from functools import cache
-from importlib.util import find_spec
 
 from attnbench.devices.cpu import CpuDevice
 from attnbench.devices.device import Device
@@ -26,8 +25,6 @@ def why_unavailable(backend: Backend) -> str | None:
 def _look_for(backend: Backend) -> Device | str:
     if backend == "cpu":
         return CpuDevice()
-    if find_spec("cupy") is None:
-        return 'CuPy is not installed; with an NVIDIA GPU, pip install ".[cuda12]" or ".[cuda13]"'
     from attnbench.devices.gpu import GpuDevice
 
     try:

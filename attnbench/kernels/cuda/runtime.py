@@ -14,7 +14,7 @@ from attnbench.errors import InputError, TooLargeError
 from attnbench.memory import format_bytes
 from attnbench.stages import stage
 
-_INSTALL = 'run `pip install ".[cuda13]"` in attnbench\'s folder, or ".[cuda12]" if `nvidia-smi` shows CUDA 12'
+_INSTALL = 'pip install ".[cuda13]", or ".[cuda12]" if nvidia-smi shows CUDA 12'
 _MOST_BLOCKS = 2**31 - 1
 
 
@@ -119,7 +119,7 @@ def _working_cupy() -> ModuleType:
         import cupy
     except ImportError as error:
         if error.name == "cupy":
-            raise InputError(f"needs an NVIDIA GPU and CuPy: {_INSTALL}") from None
+            raise InputError(f"CuPy is not installed; with an NVIDIA GPU, {_INSTALL}") from None
         raise InputError(f"CuPy is installed but does not load ({' '.join(str(error).split())})") from error
     try:
         if not cupy.cuda.runtime.driverGetVersion():

@@ -36,7 +36,7 @@ class TorchKernel(Kernel):
 
     def unavailable(self) -> str | None:
         if find_spec("torch") is None:
-            return 'PyTorch is not installed: pip install "attnbench[torch]"'
+            return 'PyTorch is not installed: pip install ".[torch]"'
         if self.backend == "gpu" and any(
             found.version.endswith("+cpu") for found in metadata.distributions(name="torch")
         ):
