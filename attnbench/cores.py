@@ -1,4 +1,4 @@
-"""The default thread count."""
+"""Thread counts: the default, and telling libraries."""
 
 import os
 from functools import cache
@@ -21,3 +21,9 @@ def usable_cores() -> int:
         if quota != "max":
             return min(cores, max(1, int(quota) // int(period)))
     return cores
+
+
+def thread_environment(threads: int) -> dict[str, str]:
+    """What libraries read their thread counts from, once, as they load."""
+    names = [f"{library}_NUM_THREADS" for library in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA")]
+    return dict.fromkeys([*names, "VECLIB_MAXIMUM_THREADS"], str(threads))

@@ -11,10 +11,10 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, Self
 
+from attnbench.cores import thread_environment
 from attnbench.measure.progress import Step, announce
 
 HEARTBEAT = 0.1  # seconds: the worker repeats a step no more often than this
-_THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA")
 _SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "24"}  # idle for 2^24 cycles, a few milliseconds, and not a tenth of a second
 _SIGNAL_HINTS = {signal.SIGKILL.value: ", most likely for using too much memory"}
 
@@ -106,12 +106,6 @@ class Worker:
         self._pipe.close()
         self._guard.communicate()
         return process.wait()
-
-
-def thread_environment(threads: int) -> dict[str, str]:
-    """What libraries read their thread counts from as they load."""
-    counts = [*(f"{library}_NUM_THREADS" for library in _THREAD_VARIABLES), "VECLIB_MAXIMUM_THREADS"]
-    return dict.fromkeys(counts, str(threads))
 
 
 def _ending(code: int | None) -> str:

@@ -107,7 +107,7 @@ def _render(results: Sequence[Result], left_out: Sequence[Result], style: Format
 
 def _profile(cases: Sequence[Case]) -> None:
     """In this process, where a profiler is looking."""
-    from attnbench.bench.worker import thread_environment
+    from attnbench.cores import thread_environment
 
     case = cases[0]
     if len(cases) > 1 or len(case.kernel) != 1 or case.kernel == ("all",) or case.baseline:

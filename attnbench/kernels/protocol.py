@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from attnbench.problem.problem import Problem, Tensors
 
 Backend = Literal["cpu", "gpu"]
+LONGEST_CALL_SECONDS = 5  # beyond this a kernel is impractical, since a benchmark makes a dozen calls or more
 
 
 class Prepared(NamedTuple):

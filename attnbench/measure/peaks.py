@@ -1,7 +1,6 @@
 """A device's peak arithmetic rates and bandwidth, measured once and kept for the roofline."""
 
 import json
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from pydantic import BaseModel, PositiveFloat, TypeAdapter, ValidationError
 
 from attnbench.devices.device import Device
 from attnbench.errors import InputError
+from attnbench.folders import cache_folder
 from attnbench.kernels.protocol import Prepared
 from attnbench.masks.files.write import replacing
 from attnbench.problem.dtypes import DTYPES
@@ -57,9 +57,7 @@ def library_peaks(device: Device, side: int, copied_bytes: int) -> Peaks:
 
 
 def kept_peaks_file() -> Path:
-    import pooch
-
-    return Path(os.environ.get("ATTNBENCH_CACHE") or pooch.os_cache("attnbench")).expanduser() / "peaks.json"
+    return cache_folder() / "peaks.json"
 
 
 def read_peaks(path: Path) -> list[Peaks]:

@@ -6,11 +6,10 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from attnbench.kernels.protocol import Kernel
+from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Kernel
 from attnbench.problem.dtypes import INT8
 from attnbench.problem.problem import Problem
 
-_LONGEST_CALL_SECONDS = 5  # a benchmark makes a dozen calls or more
 _SOFTMAX_FLOPS = 150  # NumPy's passes over one score take about as long as this many fp32 flops of BLAS
 
 
@@ -24,7 +23,7 @@ class BlasKernel(Kernel):
 
     def too_slow(self, problem: Problem, scores: int) -> str | None:
         flops = scores * (2 * (problem.d + problem.dv) + _SOFTMAX_FLOPS) * problem.dtype.summed.itemsize / 4
-        if flops < _LONGEST_CALL_SECONDS * self.flops_per_second(problem):
+        if flops < LONGEST_CALL_SECONDS * self.flops_per_second(problem):
             return None
         return f"computing {scores:.2g} scores in every call would take minutes"
 

@@ -11,13 +11,13 @@ from attnbench.kernels.cpu.launch import Program
 from attnbench.kernels.cpu.schedule import Schedule, Work
 from attnbench.kernels.cpu.variant import variant_for
 from attnbench.kernels.plan.groups import fold_groups
-from attnbench.kernels.protocol import Kernel, Prepared
+from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Kernel, Prepared
 from attnbench.masks.mask import Mask
 from attnbench.memory import available_memory, format_bytes
 from attnbench.problem.problem import Problem, Tensors
 from attnbench.stages import stage
 
-_PATIENCE = 3e10  # cycles of each thread: about ten seconds a call, so minutes to check and time
+_CYCLES_A_SECOND = 3e9
 
 
 class _NumbaKernel(Kernel):
@@ -86,7 +86,8 @@ class _Rows(_NumbaKernel):
         if size > available_memory() / 2:
             return f"listing every entry needs {format_bytes(size)}"
         cycles = problem.pairs * row_costs(variant_for(problem.dtype.name), problem.d, problem.dv).entry
-        return "it would take minutes on this many entries" if cycles > _PATIENCE * problem.threads else None
+        seconds = cycles / (_CYCLES_A_SECOND * problem.threads)
+        return "it would take minutes on this many entries" if seconds > LONGEST_CALL_SECONDS else None
 
     def schedule(self, mask: Mask, work: Work, **tuning: Any) -> Schedule:
         return choice.row_schedule(mask, work)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from attnbench.kernels.cpu.costs import RowCosts, row_costs, tile_costs
 from attnbench.kernels.cpu.partials import merge_job
 from attnbench.kernels.cpu.rows import KEY_SLACK, row_buffers, rows_job
-from attnbench.kernels.cpu.tile import FETCH_LONG, FETCH_NEW, tile_buffers, tile_job
+from attnbench.kernels.cpu.tile import tile_buffers, tile_job
 from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.plan.pieces import cut
 from attnbench.kernels.plan.windows import Windows
@@ -19,7 +19,6 @@ from attnbench.memory import require_memory
 _JOBS_PER_THREAD = 48  # the last job to finish then wastes about 1% of the time
 _LEAST_JOB = 8_000  # cycles
 _PIECES_PER_THREAD = 8  # a row or window that is more than one of these is cut
-_LONG_SPAN = 128  # keys
 _STRETCH = 8192  # entries
 
 
@@ -95,7 +94,7 @@ def _tile_stage(windows: Windows, work: Work) -> Stage:
         "starts": windows.starts,
         "stops": windows.stops,
         "bits": windows.bits,
-        "fetch": _fetch_reasons(windows),
+        "fetch": _new_spans(windows),
     }
     arrays = {
         "rows": windows.rows[pieces.item],
@@ -107,13 +106,12 @@ def _tile_stage(windows: Windows, work: Work) -> Stage:
     return Stage(tile_job, variant, arrays, buffers, costs.key * pieces.length + costs.window)
 
 
-def _fetch_reasons(windows: Windows) -> NDArray[np.uint8]:
-    """For each span: zero if it is short and the window before used its middle key, so that it is likely cached."""
+def _new_spans(windows: Windows) -> NDArray[np.bool_]:
+    """Those whose middle key the window before did not use, so that their rows are likely not cached."""
     line = np.repeat(np.arange(len(windows.rows)) << 32, np.diff(windows.offsets))
     middle_before = line + windows.starts + (windows.stops - windows.starts) // 2 - (1 << 32)
     holder = np.searchsorted(line + windows.stops, middle_before, side="right")
-    fresh = (line + windows.starts)[holder] > middle_before
-    return np.where(fresh, FETCH_NEW, FETCH_LONG * (windows.stops - windows.starts >= _LONG_SPAN)).astype(np.uint8)
+    return (line + windows.starts)[holder] > middle_before
 
 
 def _is_scattered(keys: NDArray[np.int32]) -> bool:

@@ -16,9 +16,8 @@ from attnbench.kernels.cpu.variant import Variant, inline, pointer
 
 _BLOCK = 64  # keys
 _LIST = 1024
-_ALIASING_STRIDE = 1024  # rows this far apart share a few of the cache's sets, and evict each other
-# Why a span's rows are not in a near cache. The hardware streams a long one back in, if its rows are adjacent.
-FETCH_NEW, FETCH_LONG = 1, 2
+_FETCHED_BYTES = 256 << 10  # for one list, and still cached when its turn comes
+_ALIASING_STRIDE = 2048  # rows this far apart share a few of the cache's sets, and evict each other
 _QUERIES, _SUMS, _SCORES, _STATE, _LANE_ROWS, _LISTS, _WANTED, _STAGED, _UNUSED_ROW = range(9)
 _COLUMN = 8 * (_LIST + KEY_MULTIPLE)  # a list is three columns: rows of K, rows of V, and lane bits
 
@@ -64,12 +63,14 @@ def _list_keys(
     k_stride, v_stride, wanted = args.k_row, args.v_row, pointer(wanted_rows, np.int64)
     span, key, left = cursor
     count, stop, lanes_kept = 0, stops[span], span_bits[span]
-    reasons = args.prefetch * (FETCH_NEW + FETCH_LONG * (k_stride != args.d * variant.stored_bytes))
-    is_wanted = fetch[span] & reasons
-    for _ in range(min(left, _LIST)):
+    prefetch, length = args.prefetch, min(left, _LIST)
+    is_wanted = fetch[span] & prefetch
+    if is_wanted:
+        length = min(length, _BLOCK * max(1, _FETCHED_BYTES // (_BLOCK * (args.d + args.dv) * variant.stored_bytes)))
+    for _ in range(length):
         if key == stop:
             span += 1
-            key, stop, lanes_kept, is_wanted = starts[span], stops[span], span_bits[span], fetch[span] & reasons
+            key, stop, lanes_kept, is_wanted = starts[span], stops[span], span_bits[span], fetch[span] & prefetch
         k_row, v_row = share.k + key * k_stride, share.v + key * v_stride
         k_rows[count], v_rows[count], bits[count] = k_row, v_row, lanes_kept
         count += 1 - padded[key] if share.padding else 1
@@ -77,11 +78,10 @@ def _list_keys(
             wanted[wanted_count], wanted[wanted_count + 1] = k_row, v_row
             wanted_count += 2
         key += 1
-    left -= min(left, _LIST)
     while count % KEY_MULTIPLE:  # repeat a key in use: any other might hold NaN
         k_rows[count], v_rows[count], bits[count] = k_rows[count - 1], v_rows[count - 1], 0
         count += 1
-    return _Cursor(span, key, left), count, wanted_count
+    return _Cursor(span, key, left - length), count, wanted_count
 
 
 @inline

@@ -10,12 +10,11 @@ from attnbench.kernels.cuda import row_plan, tiles
 from attnbench.kernels.cuda.rows import prepare_rows
 from attnbench.kernels.cuda.runtime import current_gpu, why_no_gpu
 from attnbench.kernels.plan.groups import fold_groups
-from attnbench.kernels.protocol import Backend, Kernel, Prepared
+from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Backend, Kernel, Prepared
 from attnbench.kernels.tuning import whole_numbers
 from attnbench.problem.dtypes import BF16, FP16, FP32, FP64, INT8, DType
 from attnbench.problem.problem import Problem, Tensors
 
-_LONGEST_CALL_SECONDS = 5  # a benchmark makes a dozen calls or more
 _ROW_BYTES_A_SECOND = 2e10  # of K and V, for each multiprocessor: a modest guess, to tell seconds from minutes
 # Tiles win while they compute fewer scores than this for each one that is kept.
 _BREAK_EVEN = {FP32: 10, FP16: 22, BF16: 22, INT8: 22}
@@ -51,7 +50,7 @@ class _Rows(_FusedKernel):
     def impractical(self, problem: Problem) -> str | None:
         size = problem.pairs * (problem.d + problem.dv) * problem.dtype.stored.itemsize
         rate = _ROW_BYTES_A_SECOND * current_gpu().specs.processors
-        return "it would take minutes on this many entries" if size > _LONGEST_CALL_SECONDS * rate else None
+        return "it would take minutes on this many entries" if size > LONGEST_CALL_SECONDS * rate else None
 
     def launch(self, problem: Problem, tensors: Tensors, **tuning: int) -> Prepared:
         gpu, longest = current_gpu(), tuning.get("piece")

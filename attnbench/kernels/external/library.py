@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attnbench.cores import thread_environment
 from attnbench.errors import InputError
 from attnbench.kernels.digest import files_digest
 from attnbench.kernels.external.shares import Share, shares_of
@@ -133,10 +134,9 @@ class LibraryKernel(Kernel):
 
 @contextmanager
 def thread_variables(threads: int) -> Iterator[None]:
-    """Threading runtimes read these once, as they load."""
-    names = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"
+    names = thread_environment(threads)
     before = {name: os.environ[name] for name in names if name in os.environ}
-    os.environ.update(dict.fromkeys(names, str(threads)))
+    os.environ.update(names)
     try:
         yield
     finally:

@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 
 from attnbench.errors import InputError, TooLargeError, UnsupportedError
 from attnbench.kernels.peers.bridge import Bridge, Call, CudaBridge
-from attnbench.kernels.protocol import Backend, Kernel, Prepared
+from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Backend, Kernel, Prepared
 from attnbench.problem.dtypes import INT8
 from attnbench.problem.problem import Problem, Tensors
 from attnbench.stages import stage
-
-_LONGEST_CALL_SECONDS = 5  # a benchmark makes a dozen calls or more
 
 
 class Way(NamedTuple):
@@ -49,7 +47,7 @@ class TorchKernel(Kernel):
     def too_slow(self, problem: Problem, scores: int, slowdown: float = 1) -> str | None:
         """A modest guess at the rate, good enough to tell seconds from minutes."""
         flops_per_second = 5e10 * problem.threads if self.backend == "cpu" else 2e13
-        if scores * 2 * (problem.d + problem.dv + 32) * slowdown < _LONGEST_CALL_SECONDS * flops_per_second:
+        if scores * 2 * (problem.d + problem.dv + 32) * slowdown < LONGEST_CALL_SECONDS * flops_per_second:
             return None
         return f"computing {scores:.2g} scores in every call would take minutes"
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from attnbench.errors import InputError, TooLargeError, naming
+from attnbench.folders import cache_folder
 from attnbench.masks.files.read import read_mask
 from attnbench.masks.files.write import replacing
 from attnbench.masks.mask import Mask
@@ -16,14 +17,12 @@ _TIMEOUT_SECONDS = 30  # of silence, not for the whole transfer
 
 
 def load_suitesparse(source: str, drop_zeros: bool) -> Mask:
-    import pooch
 
     name = source[len(PREFIX) :].strip()
     with naming(source):
         if not re.fullmatch(r"\w[\w.+-]*/\w[\w.+-]*", name, re.ASCII):
             raise InputError("give the matrix's group and name, as in suitesparse:HB/bcsstk33")
-        cache = Path(os.environ.get("ATTNBENCH_CACHE") or pooch.os_cache("attnbench")).expanduser()
-        path = cache / "suitesparse" / f"{name}.tar.gz"
+        path = cache_folder() / "suitesparse" / f"{name}.tar.gz"
         url = f"{(os.environ.get('ATTNBENCH_SUITESPARSE_URL') or _DEFAULT_URL).rstrip('/')}/{name}.tar.gz"
         if not path.exists():
             with stage("download"):
