@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -61,6 +62,12 @@ def vet(runner: Runner, cases: Sequence[Case]) -> None:
     for case in {(case.kernel, case.baseline, case.backend): case for case in reversed(cases)}.values():
         with suppress(WorkerError):  # a kernel that crashes as it loads gets its rows like any other
             runner.host.call(case, "vet", case)
+
+
+def vet_names(cases: Sequence[Case]) -> None:
+    """The kernels alone, for a dry run: that may be on a machine without the GPU."""
+    with closing(Workers()) as host:
+        vet(Runner(host), [replace(case, backend=None) for case in cases])
 
 
 def sweep_here(cases: Sequence[Case], finished: Finished) -> Iterator[Event]:

@@ -37,7 +37,7 @@ def sweep(
     """
     from attnbench.bench.config import config_schema, load_cases, shipped_configs
     from attnbench.bench.run import parse_options
-    from attnbench.bench.sweep import shard_of
+    from attnbench.bench.sweep import shard_of, vet_names
     from attnbench.cli.display import say
     from attnbench.results.exports import printable
 
@@ -49,6 +49,8 @@ def sweep(
     cases = load_cases(config, parse_options(options))
     cases = cases if shard is None else shard_of(cases, shard)
     if dry_run:
+        if cluster is None:  # a cluster's nodes may have kernels that are not installed here
+            vet_names(cases)
         for case in cases:
             print(printable(_as_flags(case)))
         say(f"{len(cases)} cases")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import scipy.sparse
 
 T = TypeVar("T")
+_RANGES_AT_ONCE = 1 << 16  # so that the temporary arrays stay in the cache
 MAX_SIDE = 2**31 - 2  # keys are int32, and a run's stop is one past its last key
 _PITCH = 1 << 32
 _BLOCK_WORK = 1 << 16
@@ -296,11 +297,17 @@ class Mask:
 
 def concatenated_ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:
     """`concatenate([arange(s, s + l) for s, l in zip(starts, lengths)])`, in the type of `starts`."""
-    starts, lengths = starts[lengths > 0], lengths[lengths > 0]
-    steps = np.ones(lengths.sum(dtype=np.int64), starts.dtype)
-    steps[:1] = starts[:1]
-    steps[np.cumsum(lengths[:-1], dtype=np.int64)] = starts[1:] - (starts[:-1] + lengths[:-1] - 1)
-    return np.cumsum(steps, dtype=steps.dtype, out=steps)
+    out, done = np.ones(lengths.sum(dtype=np.int64), starts.dtype), 0
+    for first in range(0, len(starts), _RANGES_AT_ONCE):
+        part = slice(first, first + _RANGES_AT_ONCE)
+        kept = lengths[part] > 0
+        begins, sizes = starts[part][kept], lengths[part][kept]
+        steps = out[done : done + sizes.sum(dtype=np.int64)]
+        steps[:1] = begins[:1]
+        steps[np.cumsum(sizes[:-1], dtype=np.int64)] = begins[1:] - (begins[:-1] + sizes[:-1] - 1)
+        np.cumsum(steps, dtype=steps.dtype, out=steps)
+        done += len(steps)
+    return out
 
 
 def _flat(rows: NDArray[Any], keys: NDArray[Any]) -> NDArray[np.int64]:

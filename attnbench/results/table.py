@@ -47,7 +47,7 @@ def _heading(results: Sequence[Result]) -> list[str]:
         if result["device"]
     }
     return [
-        f"{first['mask']}: {first['m']} x {first['n']}, {first['nnz']:,} entries, {first['sparsity']:.2%} sparse",
+        f"{first['mask']}: {first['m']} x {first['n']}, {first['nnz']:,} entries, {_percent(first['sparsity'])} sparse",
         ", ".join(shape),
         *(f"{device}, {how}" for device, how in devices.items()),
     ]
@@ -174,3 +174,8 @@ def to_markdown(results: Sequence[Result], left_out: Sequence[Result] = ()) -> s
     return "\n".join(
         [bullets(_heading(results)), *tables, bullets([_shared_setup(results), *_notes(results, left_out)])]
     )
+
+
+def _percent(sparsity: float) -> str:
+    """With enough decimals that a mask with entries never reads as 100% sparse."""
+    return f"{sparsity:.{max(2, -math.floor(math.log10(max(1 - sparsity, 1e-9))) - 2)}%}"

@@ -73,6 +73,11 @@ def test_the_table_fits_80_columns_fastest_first(folder):
     assert starts.index("auto") < starts.index("k.py:slow")
 
 
+def test_a_mask_with_entries_never_reads_as_wholly_sparse(folder):
+    (folder / "thin.mtx").write_text(MATRIX.format(n=1000))
+    assert "2 entries, 99.9998% sparse" in attnbench(*SMALL, "--mask", "thin.mtx", "--kernel", "auto").stdout
+
+
 def test_formats_and_files(folder):
     done = attnbench(*SMALL, *kernels("good"), "--baseline", "k.py:slow", "--format", "markdown", "-o", "out/r.csv")
     rows = list(csv.DictReader((folder / "out/r.csv").read_text().splitlines()))

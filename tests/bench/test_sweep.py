@@ -84,7 +84,15 @@ def test_a_mask_is_read_and_a_gold_computed_once_across_thread_counts_and_layout
 def test_a_misspelt_kernel_stops_the_sweep_before_it_starts():
     write("good", [4], "grids: [{}, {kernel: numba-til}]")
     assert "did you mean numba-tile" in attnbench(*SWEEP).stderr
+    assert "did you mean numba-tile" in attnbench(*SWEEP, "--dry-run").stderr
     assert masks() == []
+
+
+def test_a_dry_run_lists_the_cases_and_runs_none():
+    write("good", [4, 5], "d: [8, 16]")
+    done = attnbench(*SWEEP, "--dry-run", "--backend", "gpu")
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 4)
+    assert not Path("r.jsonl").exists()
 
 
 def test_a_cluster_that_loses_a_worker():

@@ -165,3 +165,11 @@ def test_a_lone_entry_shows_beside_a_dense_part():
         (10**5, 10**5), np.r_[:50000, 99999], np.r_[[0] * 50000, 99999], np.r_[[50000] * 50000, 10**5]
     )
     assert text_picture(mask, 4).splitlines() == ["┌────┐", "│██  │", "│   ░│", "└────┘"]
+
+
+def test_many_ranges_are_concatenated_in_parts():
+    random = np.random.default_rng(0)
+    starts, lengths = random.integers(0, 1000, 200_000), random.integers(0, 4, 200_000)
+    lengths[60_000:140_000] = 0  # a whole part with nothing in it
+    want = [start + i for start, length in zip(starts, lengths, strict=True) for i in range(length)]
+    assert concatenated_ranges(starts, lengths).tolist() == want
