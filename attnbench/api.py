@@ -20,6 +20,10 @@ from attnbench.problem.dtypes import INT8, dtype_of
 from attnbench.problem.problem import Problem, Scales, Tensors
 from attnbench.problem.quantise import Quantised, quantise
 
+_SMALL_OUTPUT = 1 << 17  # bytes
+_MOST_FORMS = 32
+_unmasked_reruns: dict[Any, Any] = {}
+
 
 def attention(
     q: Any,
@@ -33,7 +37,22 @@ def attention(
     **options: Any,
 ) -> Any:
     """`softmax(scale * q k^T, over the mask's entries) v`, as a new array. The arguments are those of `prepare`."""
-    return prepare(q, k, v, mask, causal, key_padding, scale, kernel, **options)()
+    # Checking and preparing take longer than a small problem does, so plain calls of one form do it only once.
+    plain = type(q) is type(k) is type(v) is np.ndarray and key_padding is None and kernel == "auto" and not options
+    if not (plain and (mask is None or type(mask) is Mask) and (scale is None or type(scale) is float)):
+        return prepare(q, k, v, mask, causal, key_padding, scale, kernel, **options)()
+    reruns = _unmasked_reruns if mask is None else mask.cached("reruns", dict)
+    form = q.shape, q.strides, q.dtype, k.shape, k.strides, k.dtype, v.shape, v.strides, v.dtype, bool(causal), scale
+    if known := reruns.get(form):
+        known[0](q, k, v, out := np.empty(known[1], q.dtype))
+        return out
+    call: Any = prepare(q, k, v, mask, causal, None, scale)
+    out = call()
+    if call.rerun and out.nbytes <= _SMALL_OUTPUT:
+        if len(reruns) >= _MOST_FORMS:
+            reruns.clear()
+        reruns[form] = call.rerun, out.shape
+    return out
 
 
 def prepare(
@@ -103,14 +122,15 @@ def prepare(
     readable = [x if x.strides[3] == x.itemsize else empty(x.shape, x.dtype) for x in (q4, k4, v4)]
     copies = [(copy, x) for copy, x in zip(readable, (q4, k4, v4), strict=True) if copy is not x]
     tensors = Tensors(readable[0], readable[1], readable[2], empty((batch, heads, m, dv), q4.dtype), scales)
-    compute, added_axes = chosen.prepare(problem, tensors, **kernel_args or {}).call, (0,) * (4 - arrays[0].ndim)
+    prepared, added_axes = chosen.prepare(problem, tensors, **kernel_args or {}), (0,) * (4 - arrays[0].ndim)
 
     def call() -> Any:
         for copy, original in copies:
             copy[...] = original
-        out = compute()[added_axes]
+        out = prepared.call()[added_axes]
         return Quantised(out, scales.out) if problem.dtype is INT8 else out
 
+    call.rerun = None if copies else prepared.rerun  # type: ignore[attr-defined]
     return call
 
 

@@ -63,9 +63,8 @@ def awkward_masks() -> None:
         f"{band.label}+random:density=0.002", heads=4, kernel=["auto", "numba-tile", "numba-rows"]
     ):
         print(f"band and scattered keys: {result['kernel']} {result['median_ms']:.1f} ms")
-    print(
-        f"fill of a 96 x 96 grid at 64 rows: {plan_windows(attnbench.load_mask('neighborhood:side=96,radius=6'), 64).fill:.3f}"
-    )
+    grid = attnbench.load_mask("neighborhood:side=96,radius=6")
+    print(f"fill of a 96 x 96 grid at 64 rows: {plan_windows(grid, 64).fill:.3f}")
 
 
 def calls_in_a_loop() -> None:

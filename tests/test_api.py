@@ -1,4 +1,6 @@
 import gc
+import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -6,7 +8,7 @@ import scipy.sparse
 
 import attnbench
 from attnbench.stages import record_stages
-from tests.kernels.cpu.formula import inputs, worst_error
+from tests.kernels.cpu.formula import TOLERANCE, inputs, worst_error
 
 
 @pytest.mark.parametrize("axes", [2, 3, 4])
@@ -138,3 +140,26 @@ def test_bad_arguments_are_named(arrays, options, message):
 def test_a_missing_mask_file_is_not_found():
     with pytest.raises(FileNotFoundError):
         attnbench.attention(X, X, X, "no/such.mtx")
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_repeated_calls_follow_their_arrays_and_arguments(masked):
+    keep = np.random.default_rng(0).random((3, 40)) < 0.7 if masked else np.ones((3, 40), bool)
+    mask, earlier = attnbench.load_mask(keep) if masked else None, []
+    views = [lambda x: x, lambda x: x.swapaxes(1, 2).copy().swapaxes(1, 2), np.asfortranarray]
+    forms = itertools.product(views, ["fp32", "fp16", "bf16"], [False, True], [None, 0.5])
+    for seed, (view, dtype, causal, scale) in enumerate([form for form in forms for _ in range(3)] * 2):
+        q, k, v = map(view, inputs(dtype, 3, 40, 8, 5, heads=4, kv_heads=2, seed=seed))
+        out = attnbench.attention(q, k, v, mask, causal, scale=scale)
+        kept = keep & np.tri(3, 40, 37, dtype=bool) if causal else keep
+        assert worst_error(out, q, k, v, kept, scale) < TOLERANCE[dtype]
+        earlier.append((out, out.copy()))
+    assert all(np.array_equal(*pair) for pair in earlier)
+
+
+def test_attention_keeps_no_tensor_alive():
+    q = np.ones((4, 8), np.float32)
+    references = weakref.ref(q), weakref.ref(attnbench.attention(q, q, q).base)
+    del q
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]

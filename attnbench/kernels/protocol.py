@@ -17,6 +17,8 @@ class Prepared(NamedTuple):
     call: Callable[[], Any]
     detail: str = ""  # what was chosen, in a few words: "numba-tile, 64 rows, fill 0.81"
     capturable: bool = False  # on a GPU: neither allocates nor synchronises, so a CUDA graph can hold it
+    # The same work on other q, k, v and out with the same shapes and strides. It keeps no tensor alive.
+    rerun: Callable[[Any, Any, Any, Any], None] | None = None
 
 
 class Kernel(ABC):

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from attnbench.kernels.cpu.variant import inline, pointer
 from attnbench.problem.problem import Tensors
 
-# Each tensor is its address and its strides in bytes, the last of which is not used.
-_TENSORS = [name + part for name in ("q", "k", "v", "out") for part in ("", "_batch", "_head", "_row", "_channel")]
+_TENSORS = ["q", "k", "v", "out"]  # addresses
+_STRIDES = [f"{name}_{axis}" for name in _TENSORS for axis in ("batch", "head", "row", "channel")]  # in bytes
 _SCALES = ["score_scale", "out_scale"]
-_OF_CALL = [*_TENSORS, "padding", "partials", *_SCALES]
+_OF_CALL = [*_STRIDES, "padding", "partials", *_SCALES]
 # The addresses of a plan's arrays. Each job describes those that it uses.
 _PLAN_ARRAYS = [
     "heads",
@@ -34,17 +34,22 @@ _PLAN_ARRAYS = [
 ]
 _SIZES = ["n", "d", "dv", "group", "head_count", "together", "parts", "partial_count", "partial_size", "prefetch"]
 _RECORD = numba.from_dtype(
-    np.dtype([(name, "f8" if name in _SCALES else "i8") for name in _OF_CALL + _PLAN_ARRAYS + _SIZES])
+    np.dtype([(name, "f8" if name in _SCALES else "i8") for name in _TENSORS + _OF_CALL + _PLAN_ARRAYS + _SIZES])
 )
+_pack_tensors = struct.Struct("4q").pack
 _pack_call = struct.Struct("".join("d" if name in _SCALES else "q" for name in _OF_CALL)).pack
 
 
+def tensor_fields(q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], out: NDArray[Any]) -> bytes:
+    """The start of the block."""
+    return _pack_tensors(q.ctypes.data, k.ctypes.data, v.ctypes.data, out.ctypes.data)
+
+
 def call_fields(tensors: Tensors, padding: NDArray[Any] | None, partials: NDArray[Any] | None, scale: float) -> bytes:
-    """The first part of the block, which changes from call to call."""
+    """The next part: what a call has besides its plan and the tensors' addresses."""
     q, k, v, out, scales = tensors
     return _pack_call(
-        *(q.ctypes.data, *q.strides, k.ctypes.data, *k.strides, v.ctypes.data, *v.strides),
-        *(out.ctypes.data, *out.strides),
+        *(*q.strides, *k.strides, *v.strides, *out.strides),
         0 if padding is None else padding.ctypes.data,
         0 if partials is None else partials.ctypes.data,
         scale * scales.q * scales.k / math.log(2),

@@ -6,6 +6,7 @@ from typing import Any
 
 from attnbench.errors import InputError
 from attnbench.kernels.cpu import choice
+from attnbench.kernels.cpu.arguments import tensor_fields
 from attnbench.kernels.cpu.costs import heights, row_costs
 from attnbench.kernels.cpu.launch import Program
 from attnbench.kernels.cpu.schedule import Schedule, Work
@@ -42,14 +43,20 @@ class _NumbaKernel(Kernel):
             )
             for mask, heads in problem.heads_by_mask.items()
         ]
-        runs = [program.bind(problem, tensors) for program in programs]
+        runs, addresses = [program.bind(problem, tensors) for program in programs], tensor_fields(*tensors[:4])
 
-        def call() -> Any:
+        def call(_keep_alive: Tensors = tensors) -> Any:
             for run in runs:
-                run()
+                run(addresses)
             return out
 
-        return Prepared(call, programs[0].detail if len(programs) == 1 else "a plan for each mask")
+        def rerun(q: Any, k: Any, v: Any, out: Any) -> None:
+            runs[0](tensor_fields(q, k, v, out))
+
+        if len(programs) > 1:
+            return Prepared(call, "a plan for each mask")
+        # Two threads must not share one buffer of partials.
+        return Prepared(call, programs[0].detail, rerun=None if programs[0].partial_bytes else rerun)
 
     def _program(self, problem: Problem, mask: Mask, heads: list[int], tuning: dict[str, Any]) -> Program:
         work = Work(variant_for(problem.dtype.name), problem.d, problem.dv, problem.batch * len(heads), problem.threads)

@@ -44,17 +44,19 @@ class Program:
             "prefetch": work.units * problem.n * (work.d + work.dv) * work.variant.stored_bytes > _CACHED_BYTES,
         }
         self.detail = schedule.detail
-        self._partial_bytes = work.units * sizes["partial_count"] * sizes["partial_size"]
+        self.partial_bytes = work.units * sizes["partial_count"] * sizes["partial_size"]
         self._launches = [_compile(stage, work, heads, sizes) for stage in schedule.stages]
 
-    def bind(self, problem: Problem, tensors: Tensors) -> Callable[[], None]:
-        require_memory(self._partial_bytes, "joining the pieces of rows")
-        partials = aligned_empty((self._partial_bytes,), np.uint8) if self._partial_bytes else None
+    def bind(self, problem: Problem, tensors: Tensors) -> Callable[[bytes], None]:
+        """A function that runs the program on the `tensor_fields` of any tensors with these strides."""
+        require_memory(self.partial_bytes, "joining the pieces of rows")
+        partials = aligned_empty((self.partial_bytes,), np.uint8) if self.partial_bytes else None
         fields = call_fields(tensors, problem.key_padding, partials, problem.scale)
-        blocks = [(launch, array("q", fields + launch.fields)) for launch in self._launches]
+        launches = [(launch, fields + launch.fields) for launch in self._launches]
 
-        def run(_keep_alive: Any = (problem, tensors, partials)) -> None:  # the blocks hold only addresses
-            for launch, block in blocks:
+        def run(addresses: bytes, _keep_alive: Any = (problem.key_padding, partials)) -> None:
+            for launch, rest in launches:
+                block = array("q", addresses + rest)
                 run_jobs(launch.function, block.buffer_info()[0], launch.jobs, launch.threads, launch.scratch_size)
 
         return run
