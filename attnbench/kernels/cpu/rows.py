@@ -15,7 +15,7 @@ from attnbench.kernels.cpu.variant import Variant, pointer
 
 _SEGMENT = 128  # keys
 _BATCH = 64  # a batch is closed once it has this many keys or segments
-_AHEAD = 64  # keys
+_AHEAD = _BATCH + _SEGMENT  # keys; any less would fetch keys of the longest batch after they were used
 _ROWS_AHEAD = 4
 _FAR = 10 << 20  # bytes of one head's K and V; below this, prefetching every key costs more than it saves
 KEY_SLACK = _AHEAD  # `keys` must be readable this far past its end

@@ -101,11 +101,9 @@ def _attend(variant: Any, args: Any, scratch: int, listed: int, length: int, wan
             kept_by_all &= bits[i]
         fetched, due = wanted_count * first // length, wanted_count * (first + count) // length
         fetch = pointer(wanted + 8 * fetched, np.int64)
-        if narrow and not (variant.pack == 2 and args.d % 2 == 0):  # pairs of bf16 are words as they lie
-            steps.stage_keys(variant, keys, count, args.d, staged)
         steps.score(
             variant, queries, keys, count, args.d, args.score_scale, bits, kept_by_all != every_lane, scores, state,
-            fetch, due - fetched,
+            staged, fetch, due - fetched,
         )  # fmt: skip
         steps.soften(variant, scores, count, state)
         if narrow or args.v_row % _ALIASING_STRIDE == 0:

@@ -89,17 +89,22 @@ def _scales_scores(variant: Variant) -> bool:
     return variant.pack > 1 or variant.dtype == "int8"
 
 
-@step
-def stage_keys(variant: Variant, k_rows: Pointer, count: Value, d: Value, staged: Pointer) -> None:
-    """Rewrite a block's keys as words, and point `k_rows` at them."""
+def _key_words(variant: Variant, k_rows: Pointer, count: int, d: Value, staged: Pointer) -> list[Pointer]:
+    """A strip's keys as words. Those that need rewriting go to a buffer small enough to stay in the first cache."""
+    sources = [Pointer(k_rows[i], variant.stored) for i in range(count)]
+    if variant.stored_bytes >= 4:
+        return sources
     per_vector = variant.width * variant.pack
-    pitch = (d + per_vector - 1) // per_vector * variant.width
-    for key in loop(0, count):
-        source, copy = Pointer(k_rows[key], variant.stored), staged + key * pitch
-        for parts in row_chunks(d, per_vector, (4 // variant.pack, 1)[variant.pack == 4 :]):
-            for part in parts:
+    copies = [staged + (d + per_vector - 1) // per_vector * variant.width * i for i in range(count)]
+    addresses = [Variable(source.address) for source in sources]
+    # Pairs of bf16 are words as they lie.
+    with when((d & 1 if variant.pack == 2 else d) > 0):
+        for (part,) in row_chunks(d, per_vector):
+            for source, copy in zip(sources, copies, strict=True):
                 copy[part[0] // variant.pack] = variant.load_key_words(source, part)
-        k_rows[key] = copy.address
+        for address, copy in zip(addresses, copies, strict=True):
+            address.value = copy.address
+    return [Pointer(address.value, variant.word) for address in addresses]
 
 
 @step
@@ -132,6 +137,7 @@ def score(
     masked: Value,
     scores: Pointer,
     state: Pointer,
+    staged: Pointer,
     wanted_rows: Pointer,
     wanted_count: Value,
 ) -> None:
@@ -143,7 +149,7 @@ def score(
     for first, size in strips(count, _strip_sizes(variant, most=8, least=2)):
         for row in loop(first * pace >> 16, (first + size) * pace >> 16):
             prefetch_row(wanted_rows[row], d * variant.stored_bytes)
-        keys = [Pointer(k_rows[first + i], variant.word) for i in range(size)]
+        keys = _key_words(variant, k_rows + first, size, d, staged)
 
         def channel(word: Value, keys: list[Pointer] = keys) -> list[Value]:
             return [key[word] for key in keys]
