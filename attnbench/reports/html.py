@@ -72,7 +72,7 @@ def _figure(plot: Plot) -> dict[str, Any]:
 def _thumbnail(one: Measurement) -> str:
     """Relative to the densest cell, or a sparse mask would be blank."""
     density, file = one.thumbnail(), io.BytesIO()
-    darkness = np.where(density > 0, 0.2 + 0.7 * density / max(1, density.max()), 0)
+    darkness = np.where(density > 0, 0.2 + 0.7 * density / max(1, int(density.max())), 0)
     Image.fromarray((255 * (1 - darkness)).astype(np.uint8)).save(file, "png")
     return _uri("image/png", file.getvalue())
 

@@ -57,7 +57,7 @@ def _locality(mask: Mask) -> Locality:
     rows = (firsts[:, None] + np.arange(16)).astype(np.int32)
     rows[rows >= m] = -1
     pairs = np.ascontiguousarray(rows[:, :2])
-    entries = sum_over_rows(mask.degrees, pairs).sum()
+    entries = int(sum_over_rows(mask.degrees, pairs).sum())
     repeated = 2 * (entries - find_spans(mask, pairs).key_counts.sum()) / max(1, entries)
     return Locality(entries / (pairs >= 0).sum(), repeated, find_spans(mask, rows[:3]).key_counts.mean())
 
