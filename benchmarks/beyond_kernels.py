@@ -39,7 +39,7 @@ def graphs(folder: Path) -> None:
     for nodes in (160_000, 1_600_000):
         path = folder / f"{nodes}.mtx"
         command_seconds("mask", "write", f"powerlaw:n={nodes},degree=32", "-o", path)
-        reads = partial(attnbench.load_mask, path), lambda path=path: scipy.io.mmread(path).tocsr()
+        reads = partial(attnbench.load_mask, path), lambda path=path: scipy.io.mmread(path, spmatrix=False).tocsr()
         ours, theirs = median_seconds(*reads, rounds=3)
         show = command_seconds("mask", "show", path)
         auto, peer = attnbench.run(path, kernel=["auto", "torch-sparse"], isolate=True)

@@ -224,7 +224,7 @@ def test_what_is_written_reads_back(tmp_path, suffix, text):
     write_mask(mask, path)
     assert load_mask(path).digest == mask.digest
     if ".mtx" in suffix:
-        assert np.array_equal(scipy.io.mmread(path).toarray(), mask.to_dense())
+        assert np.array_equal(scipy.io.mmread(path, spmatrix=False).toarray(), mask.to_dense())
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):

@@ -140,7 +140,8 @@ def _parse_body(text: TextIO, header: _Header) -> Any:
         return np.zeros(0)
     feed = _Feed(text, header)
     try:
-        parsed = mmread(SimpleNamespace(read=io.BufferedReader(feed, _CHUNK).read))  # it reads 1 kB at a time
+        buffered = SimpleNamespace(read=io.BufferedReader(feed, _CHUNK).read)  # it reads 1 kB at a time
+        parsed = mmread(buffered, spmatrix=False)
     except (ValueError, OverflowError) as error:
         raise feed.failure or InputError(_explain(str(error), text, header)) from None
     if feed.failure:
