@@ -214,7 +214,7 @@ class Mask:
             cut.label = self.label
             return cut
 
-        return self.cached("causal", build)
+        return self.cached(Mask.causal, build)
 
     def run_rows(self) -> NDArray[np.int64]:
         """The row of each run."""
@@ -275,7 +275,7 @@ class Mask:
             indptr = np.concatenate(([0], np.cumsum(self.degrees)))
             return indptr, concatenated_ranges(self.starts, self.stops - self.starts)
 
-        return self.cached("csr", build)
+        return self.cached(Mask.csr, build)
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         """A new boolean CSR array."""

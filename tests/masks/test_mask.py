@@ -173,3 +173,11 @@ def test_many_ranges_are_concatenated_in_parts():
     lengths[60_000:140_000] = 0  # a whole part with nothing in it
     want = [start + i for start, length in zip(starts, lengths, strict=True) for i in range(length)]
     assert concatenated_ranges(starts, lengths).tolist() == want
+
+
+def test_what_a_user_keeps_with_a_mask_does_not_displace_its_own():
+    mask = Mask.from_dense(np.ones((2, 2), bool))
+    mask.cached("csr", mask.to_scipy)
+    mask.cached("causal", lambda: True)
+    assert mask.csr()[1].tolist() == [0, 1, 0, 1]
+    assert mask.causal().nnz == 3
