@@ -13,6 +13,7 @@ from attnbench.cores import usable_cores
 from attnbench.errors import InputError
 from attnbench.kernels.protocol import Backend, Kernel
 from attnbench.kernels.registry import KernelSpec, find_kernel
+from attnbench.kernels.tuning import require_tunable
 from attnbench.masks.load import load_mask, names_file
 from attnbench.masks.mask import Mask
 from attnbench.memory import aligned_empty
@@ -183,6 +184,5 @@ def _kernel(spec: KernelSpec, backend: Backend, problem: Problem, tuning: dict[s
         raise InputError(f"{spec} does not run on {'NumPy' if backend == 'cpu' else 'CuPy'} arrays")
     if reason := kernel.unavailable() or kernel.unsupported(problem):
         raise InputError(f"{kernel.name} cannot run: {reason}")
-    if unknown := [name for name in tuning if name not in kernel.tunables]:
-        raise InputError(f"{kernel.name} has no tuning value {unknown[0]!r}; it has {list(kernel.tunables) or 'none'}")
+    require_tunable(kernel, tuning)
     return kernel

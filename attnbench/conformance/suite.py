@@ -13,6 +13,7 @@ from attnbench.devices.lookup import get_device, why_unavailable
 from attnbench.errors import InputError, TooLargeError, UnsupportedError
 from attnbench.kernels.protocol import Backend, Kernel
 from attnbench.kernels.registry import KernelSpec, find_kernel
+from attnbench.kernels.tuning import require_tunable
 from attnbench.measure.exam import Exam
 from attnbench.measure.gold import widened
 from attnbench.measure.progress import announce
@@ -54,8 +55,7 @@ def check_case(
     problem = _problem(CASES[case], dtype, threads or usable_cores(), seed)
     if reason := found.unavailable() or (not device and why_unavailable(found.backend)) or found.unsupported(problem):
         return Outcome("unsupported", reason)
-    if unknown := [name for name in tuning if name not in found.tunables]:
-        raise InputError(f"{found.name} has no tuning value {unknown[0]!r}; it has {list(found.tunables) or 'none'}")
+    require_tunable(found, tuning)
     announce("computing gold")
     device = device or get_device(found.backend)
     unrounded, inputs = _inputs(CASES[case], problem, seed)

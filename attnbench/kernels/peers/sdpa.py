@@ -117,7 +117,7 @@ def _distinct_padding(problem: Problem) -> NDArray[np.bool_]:
 
 def _is_lower_right(problem: Problem) -> bool:
     m, n = problem.m, problem.n
-    triangle = Mask.from_ranges((m, n), 0, np.arange(m) + n - m + 1).digest
+    triangle = Mask.from_ranges((m, n), 0, n).causal().digest
     return m < n and not _distinct_padding(problem).any() and all(x.digest == triangle for x in problem.heads_by_mask)
 
 
