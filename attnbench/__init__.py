@@ -11,7 +11,7 @@ _HOMES = {
     "Prepared": "kernels.protocol",
     "Problem": "problem.problem",
     "Quantised": "problem.quantise",
-    "Tensors": "problem.problem",
+    "Tensors": "problem.tensors",
     "attention": "api",
     "load_mask": "masks.load",
     "prepare": "api",

@@ -11,19 +11,16 @@ from numpy.typing import NDArray
 
 from attnbench.cores import usable_cores
 from attnbench.errors import InputError
-from attnbench.kernels.protocol import Backend, Kernel
+from attnbench.kernels.protocol import Backend, Kernel, why_unsupported
 from attnbench.kernels.registry import KernelSpec, find_kernel
 from attnbench.kernels.tuning import require_tunable
 from attnbench.masks.load import load_mask, names_file
 from attnbench.masks.mask import Mask
 from attnbench.memory import aligned_empty
 from attnbench.problem.dtypes import INT8, dtype_of
-from attnbench.problem.problem import Problem, Scales, Tensors
+from attnbench.problem.problem import Problem
 from attnbench.problem.quantise import Quantised, quantise
-
-_SMALL_OUTPUT = 1 << 17  # bytes
-_MOST_FORMS = 32
-_unmasked_reruns: dict[Any, Any] = {}
+from attnbench.problem.tensors import Scales, Tensors
 
 
 def attention(
@@ -38,22 +35,7 @@ def attention(
     **options: Any,
 ) -> Any:
     """`softmax(scale * q k^T, over the mask's entries) v`, as a new array. The arguments are those of `prepare`."""
-    # Checking and preparing take longer than a small problem does, so plain calls of one form do it only once.
-    plain = type(q) is type(k) is type(v) is np.ndarray and key_padding is None and kernel == "auto" and not options
-    if not (plain and (mask is None or type(mask) is Mask) and (scale is None or type(scale) is float)):
-        return prepare(q, k, v, mask, causal, key_padding, scale, kernel, **options)()
-    reruns = _unmasked_reruns if mask is None else mask.cached("reruns", dict)
-    form = q.shape, q.strides, q.dtype, k.shape, k.strides, k.dtype, v.shape, v.strides, v.dtype, bool(causal), scale
-    if known := reruns.get(form):
-        known[0](q, k, v, out := np.empty(known[1], q.dtype))
-        return out
-    call: Any = prepare(q, k, v, mask, causal, None, scale)
-    out = call()
-    if call.rerun and out.nbytes <= _SMALL_OUTPUT:
-        if len(reruns) >= _MOST_FORMS:
-            reruns.clear()
-        reruns[form] = call.rerun, out.shape
-    return out
+    return prepare(q, k, v, mask, causal, key_padding, scale, kernel, **options)()
 
 
 def prepare(
@@ -131,7 +113,6 @@ def prepare(
         out = prepared.call()[added_axes]
         return Quantised(out, scales.out) if problem.dtype is INT8 else out
 
-    call.rerun = None if copies else prepared.rerun  # type: ignore[attr-defined]
     return call
 
 
@@ -182,7 +163,7 @@ def _padding(given: Any) -> NDArray[np.bool_]:
 def _kernel(spec: KernelSpec, backend: Backend, problem: Problem, tuning: dict[str, Any]) -> Kernel:
     if (kernel := find_kernel(spec, backend)) is None:
         raise InputError(f"{spec} does not run on {'NumPy' if backend == 'cpu' else 'CuPy'} arrays")
-    if reason := kernel.unavailable() or kernel.unsupported(problem):
+    if reason := kernel.unavailable() or why_unsupported(kernel, problem):
         raise InputError(f"{kernel.name} cannot run: {reason}")
     require_tunable(kernel, tuning)
     return kernel

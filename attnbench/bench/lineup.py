@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from attnbench.devices.lookup import BACKENDS, get_device, why_unavailable
 from attnbench.errors import naming
-from attnbench.kernels.protocol import Backend, Kernel
+from attnbench.kernels.protocol import Backend, Kernel, why_unsupported
 from attnbench.kernels.registry import find_kernel, kernel_names
 from attnbench.measure.progress import announce
 from attnbench.problem.case import Case
@@ -57,7 +57,7 @@ def refusal(case: Case, spec: str, kernel: Kernel, problem: Problem) -> Refusal 
         return Refusal("unsupported", f"it needs --backend {kernel.backend}")
     if reason := why_missing(kernel):
         return Refusal("unavailable", reason)
-    if reason := kernel.unsupported(problem):
+    if reason := why_unsupported(kernel, problem):
         return Refusal("unsupported", reason)
     if not is_named(case, spec) and (reason := kernel.impractical(problem)):
         return Refusal("impractical", f"{reason}; --kernel {spec} runs it all the same")

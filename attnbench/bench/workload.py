@@ -25,7 +25,7 @@ from attnbench.problem.case import DISTRIBUTIONS, Case
 from attnbench.problem.dtypes import INT8
 from attnbench.problem.inputs import Inputs, draw_inputs, read_inputs, round_inputs
 from attnbench.problem.layouts import tensor_bytes
-from attnbench.problem.problem import Tensors
+from attnbench.problem.tensors import Tensors
 from attnbench.results.record import digest_of, figure
 from attnbench.stages import record_stages
 

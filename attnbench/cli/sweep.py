@@ -35,11 +35,11 @@ def sweep(
 
     Any option of `run` that is given here replaces the config's, and --mask may be a folder or a glob.
     """
-    from attnbench.bench.config import config_schema, load_cases, shipped_configs
     from attnbench.bench.run import parse_options
-    from attnbench.bench.sweep import shard_of, vet_names
     from attnbench.cli.display import say
     from attnbench.results.exports import printable
+    from attnbench.sweeps.config import config_schema, load_cases, shipped_configs
+    from attnbench.sweeps.sweep import shard_of, vet_names
 
     if schema:
         print(json.dumps(config_schema(), indent=1))
@@ -63,10 +63,10 @@ def sweep(
 
 
 def _run(cases: Sequence[Case], output: Path, cluster: str | None) -> int:
-    from attnbench.bench.sweep import Finished, sweep_here
     from attnbench.cli.display import say, showing_progress
     from attnbench.results.file import appending
     from attnbench.results.record import FAILURES, exit_status
+    from attnbench.sweeps.sweep import Finished, sweep_here
 
     outcomes: dict[str, tuple[str, str | None]] = {}
     added = 0
@@ -74,7 +74,7 @@ def _run(cases: Sequence[Case], output: Path, cluster: str | None) -> int:
         finished = Finished(output)
         events: Any = sweep_here(cases, finished)
         if cluster is not None:
-            from attnbench.bench.cluster import sweep_on_cluster
+            from attnbench.sweeps.cluster import sweep_on_cluster
 
             events = sweep_on_cluster(cases, finished, cluster)
         with closing(events):

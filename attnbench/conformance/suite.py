@@ -11,7 +11,7 @@ from attnbench.cores import usable_cores
 from attnbench.devices.device import Device
 from attnbench.devices.lookup import get_device, why_unavailable
 from attnbench.errors import InputError, TooLargeError, UnsupportedError
-from attnbench.kernels.protocol import Backend, Kernel
+from attnbench.kernels.protocol import Backend, Kernel, why_unsupported
 from attnbench.kernels.registry import KernelSpec, find_kernel
 from attnbench.kernels.tuning import require_tunable
 from attnbench.measure.exam import Exam
@@ -53,7 +53,11 @@ def check_case(
     announce("loading", limited=True)
     found, tuning = _find(kernel, device.backend if device else backend), kernel_args or {}
     problem = _problem(CASES[case], dtype, threads or usable_cores(), seed)
-    if reason := found.unavailable() or (not device and why_unavailable(found.backend)) or found.unsupported(problem):
+    if (
+        reason := found.unavailable()
+        or (not device and why_unavailable(found.backend))
+        or why_unsupported(found, problem)
+    ):
         return Outcome("unsupported", reason)
     require_tunable(found, tuning)
     announce("computing gold")

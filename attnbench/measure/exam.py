@@ -16,7 +16,8 @@ from attnbench.measure.reference import Answer, Reference, probe_inputs
 from attnbench.measure.timer import Schedule, take_samples
 from attnbench.problem.inputs import Inputs, bits, rewritten
 from attnbench.problem.layouts import allocate, tensor_bytes
-from attnbench.problem.problem import Problem, Scales, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Scales, Tensors
 from attnbench.stages import record_stages, stage
 
 _MEMO_RATIO, _MEMO_MS, _MEMO_TRIES = 4, 0.2, 5
@@ -82,12 +83,12 @@ class Exam:
         """Check the kernel and, given a schedule, time it. What the kernel raises is passed on."""
         found = Findings(self.tolerance or self.reference.given.tolerance)
         # Copies of the masks hold no plans, so each kernel is charged for its own, whatever ran before it.
-        copies = {mask: copy(mask) for mask in self.problem.heads_by_mask}
+        copies = {mask: copy(mask) for mask in self.problem.distinct_masks}
         problem = replace(self.problem, masks=tuple(copies[mask] for mask in self.problem.masks))
 
         def prepare(scales: Scales) -> Prepared:
             announce("preparing", limited=True)
-            return kernel.prepare(problem, self.tensors._replace(scales=scales), **(tuning or {}))
+            return kernel.prepare(problem, replace(self.tensors, scales=scales), **(tuning or {}))
 
         try:
             prepared = self._check_first_call(prepare, found)

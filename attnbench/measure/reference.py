@@ -12,8 +12,9 @@ from attnbench.measure.error import half_step, row_errors, tolerance_for
 from attnbench.measure.gold import Gold, compute_gold, square_norms
 from attnbench.problem.dtypes import INT8
 from attnbench.problem.inputs import Inputs, draw_inputs, rewritten, round_inputs, shapes_of
-from attnbench.problem.problem import Problem, Scales
+from attnbench.problem.problem import Problem
 from attnbench.problem.quantise import scale_for
+from attnbench.problem.tensors import Scales
 
 _SPOT_ROWS = 32  # of each head: for the check after timing, and for trying the check itself
 _LOSS_ROWS = 256

@@ -12,8 +12,9 @@ from attnbench.cores import usable_cores
 from attnbench.errors import InputError
 from attnbench.memory import require_memory
 from attnbench.problem.dtypes import INT8, DType
-from attnbench.problem.problem import Problem, Scales
+from attnbench.problem.problem import Problem
 from attnbench.problem.quantise import scale_for, to_int8
+from attnbench.problem.tensors import Scales
 
 _DRAW = 1 << 20  # values from one random stream; fixed, so that the inputs do not depend on the machine's cores
 _NPZ_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError)

@@ -9,7 +9,8 @@ import numpy as np
 from attnbench.errors import InputError
 from attnbench.memory import aligned_empty
 from attnbench.problem.inputs import shapes_of
-from attnbench.problem.problem import Problem, Scales, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Scales, Tensors
 
 
 def check_layout(problem: Problem) -> None:

@@ -6,7 +6,7 @@ from attnbench import InputError, Problem, load_mask
 from attnbench.problem.dtypes import BF16, FP32
 from attnbench.problem.inputs import draw_inputs
 from attnbench.problem.layouts import allocate
-from attnbench.problem.problem import Scales
+from attnbench.problem.tensors import Scales
 
 
 def problem(dtype=FP32, layout="bhsd"):

@@ -14,7 +14,8 @@ from attnbench.kernels.blas.masking import Masking, make_masking, masking_bytes
 from attnbench.kernels.blas.parts import Stack, split_problem
 from attnbench.kernels.protocol import Prepared
 from attnbench.memory import require_memory
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 from attnbench.stages import stage
 
 
@@ -41,7 +42,7 @@ class DenseKernel(BlasKernel):
 
     def _require_workspace(self, problem: Problem) -> None:
         dtype, area = problem.dtype.summed, problem.m * problem.n
-        maskings = sum(masking_bytes(area, mask.nnz, dtype) for mask in problem.heads_by_mask)
+        maskings = sum(masking_bytes(area, mask.nnz, dtype) for mask in problem.distinct_masks)
         maskings *= 1 if problem.key_padding is None else problem.batch
         per_head = area + 2 * (problem.m + problem.n) * (problem.d + problem.dv)
         size = maskings + self._heads_at_once(problem) * per_head * dtype.itemsize

@@ -19,7 +19,8 @@ from attnbench.kernels.protocol import Prepared
 from attnbench.kernels.tuning import whole_numbers
 from attnbench.masks.mask import Mask
 from attnbench.memory import require_memory
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 from attnbench.stages import stage
 
 _TILE_SCORES = 1 << 18  # large enough to hide NumPy's cost for each call, small enough for a core's cache
@@ -35,7 +36,7 @@ class FlashKernel(BlasKernel):
     tunables = ("rows", "keys")
 
     def impractical(self, problem: Problem) -> str | None:
-        heights = {mask: _best_height(mask, problem) for mask in problem.heads_by_mask}
+        heights = {mask: _best_height(mask, problem) for mask in problem.distinct_masks}
         try:
             _require_plans(problem, heights)
         except TooLargeError as error:
@@ -46,10 +47,10 @@ class FlashKernel(BlasKernel):
     def prepare(self, problem: Problem, tensors: Tensors, **tuning: Any) -> Prepared:
         given = whole_numbers(tuning, least=1)
         with stage("plan"):
-            height = given.get("rows") or min(_best_height(mask, problem) for mask in problem.heads_by_mask)
+            height = given.get("rows") or min(_best_height(mask, problem) for mask in problem.distinct_masks)
             height = min(height, problem.m)
             width = min(given.get("keys") or max(1, _TILE_SCORES // height), problem.n)
-            _require_plans(problem, dict.fromkeys(problem.heads_by_mask, height))
+            _require_plans(problem, dict.fromkeys(problem.distinct_masks, height))
             require_memory(problem.threads * 2 * height * width * problem.dtype.summed.itemsize, "a tile a thread")
             tasks, scores = _plan_tasks(problem, tensors, height, width)
         threaded = problem.threads > 1 and scores >= _THREADED_SCORES

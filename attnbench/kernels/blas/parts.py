@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.masks.mask import Mask
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 
 
 class Stack(NamedTuple):

@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from attnbench.kernels.cpu.variant import inline, pointer
-from attnbench.problem.problem import Tensors
+from attnbench.problem.tensors import Tensors
 
 _TENSORS = ["q", "k", "v", "out"]  # addresses
 _STRIDES = [f"{name}_{axis}" for name in _TENSORS for axis in ("batch", "head", "row", "channel")]  # in bytes

@@ -15,7 +15,8 @@ from attnbench.kernels.plan.groups import fold_groups
 from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Kernel, Prepared
 from attnbench.masks.mask import Mask
 from attnbench.memory import available_memory, format_bytes
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 from attnbench.stages import stage
 
 _CYCLES_A_SECOND = 3e9
@@ -50,13 +51,9 @@ class _NumbaKernel(Kernel):
                 run(addresses)
             return out
 
-        def rerun(q: Any, k: Any, v: Any, out: Any) -> None:
-            runs[0](tensor_fields(q, k, v, out))
-
         if len(programs) > 1:
             return Prepared(call, "a plan for each mask")
-        # Two threads must not share one buffer of partials.
-        return Prepared(call, programs[0].detail, rerun=None if programs[0].partial_bytes else rerun)
+        return Prepared(call, programs[0].detail)
 
     def _program(self, problem: Problem, mask: Mask, heads: list[int], tuning: dict[str, Any]) -> Program:
         work = Work(variant_for(problem.dtype.name), problem.d, problem.dv, problem.batch * len(heads), problem.threads)
@@ -89,7 +86,7 @@ class _Rows(_NumbaKernel):
     summary = "fused, a row at a time, for scattered masks"
 
     def impractical(self, problem: Problem) -> str | None:
-        size = 12 * sum(mask.nnz for mask in problem.heads_by_mask)
+        size = 12 * sum(mask.nnz for mask in problem.distinct_masks)
         if size > available_memory() / 2:
             return f"listing every entry needs {format_bytes(size)}"
         cycles = problem.pairs * row_costs(variant_for(problem.dtype.name), problem.d, problem.dv).entry

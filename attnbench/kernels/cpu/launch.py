@@ -13,7 +13,8 @@ from attnbench.kernels.cpu.schedule import Schedule, Stage, Work, job_bounds
 from attnbench.kernels.cpu.simd import CACHE_LINE
 from attnbench.kernels.cpu.variant import compile_job
 from attnbench.memory import aligned_empty, require_memory
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 
 _LEAST_SHARED = 30_000  # cycles of work for each thread; waking one for less loses time
 _CACHED_BYTES = 1 << 20  # a problem whose K and V are smaller is never prefetched

@@ -12,8 +12,9 @@ from attnbench.kernels.cuda.runtime import current_gpu, why_no_gpu
 from attnbench.kernels.plan.groups import fold_groups
 from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Backend, Kernel, Prepared
 from attnbench.kernels.tuning import whole_numbers
-from attnbench.problem.dtypes import BF16, FP16, FP32, FP64, INT8, DType
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.dtypes import BF16, FP16, FP32, FP64, INT8
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 
 _ROW_BYTES_A_SECOND = 2e10  # of K and V, for each multiprocessor: a modest guess, to tell seconds from minutes
 # Tiles win while they compute fewer scores than this for each one that is kept.
@@ -66,7 +67,7 @@ class _Tile(_FusedKernel):
     summary = "fused, over windows of similar rows, on tensor cores (mma.sync)"
     tunables = ("tile",)
     source = "tile"
-    dtypes: tuple[DType, ...] = (FP32, FP16, BF16, INT8)
+    dtypes: tuple[str, ...] = ("fp32", "fp16", "bf16", "int8")
     hardware = "Ampere or later (compute capability 8.0)"
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
@@ -80,7 +81,7 @@ class _Tile(_FusedKernel):
         return None if self.runs_on(specs.capability) else f"needs {self.hardware}, and {found}"
 
     def unsupported(self, problem: Problem) -> str | None:
-        if problem.dtype not in self.dtypes:
+        if problem.dtype.name not in self.dtypes:
             return f"takes {', '.join(map(str, self.dtypes))}; use --dtype fp16"
         if max(problem.d, problem.dv) > tiles.WIDEST:
             return f"takes d and dv up to {tiles.WIDEST}"
@@ -100,7 +101,7 @@ class _Hopper(_Tile):
     name = "cuda-hopper"
     summary = "fused, over windows of similar rows, on Hopper's wgmma"
     source = "hopper"
-    dtypes = (FP16, BF16)
+    dtypes = ("fp16", "bf16")
     hardware = "Hopper (compute capability 9.0)"
 
     def runs_on(self, capability: tuple[int, int]) -> bool:

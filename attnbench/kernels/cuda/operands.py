@@ -12,7 +12,8 @@ from attnbench.kernels.cuda.program import Program
 from attnbench.kernels.cuda.runtime import Gpu
 from attnbench.kernels.protocol import Prepared
 from attnbench.problem.dtypes import FP64, DType
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 
 CHUNK = 16  # bytes: the widest load
 CUT = np.dtype(

@@ -40,7 +40,7 @@ def piece_length(problem: Problem, specs: Specs) -> int:
     """Short enough that the longest row does not finish alone, and long enough that joining it is quick."""
     entries = problem.batch * sum(mask.nnz * len(heads) for mask, heads in problem.heads_by_mask.items())
     fair_share = entries / (specs.processors * _PIECES_FOR_PROCESSOR)
-    length = max(fair_share, math.sqrt(max(map(_longest_row, problem.heads_by_mask))) / 2)
+    length = max(fair_share, math.sqrt(max(map(_longest_row, problem.distinct_masks))) / 2)
     return _SHORTEST if length < 32 else min(LONGEST, 1 << int(math.log2(length)))
 
 

@@ -11,7 +11,8 @@ from attnbench.kernels.cuda.runtime import Gpu
 from attnbench.kernels.cuda.shares import cached_plan
 from attnbench.kernels.protocol import Prepared
 from attnbench.problem.dtypes import INT8, DType
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 
 _MOST_LANES = 256
 

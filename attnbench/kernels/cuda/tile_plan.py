@@ -31,7 +31,7 @@ class TilePlan(NamedTuple):
 
 def plan_tiles(gpu: Gpu, problem: Problem, height: int) -> TilePlan:
     rows, starts, keys, bitmaps = Table(), Table(), Table(), Table()
-    windows = {mask: plan_windows(mask, height) for mask in problem.heads_by_mask}
+    windows = {mask: plan_windows(mask, height) for mask in problem.distinct_masks}
     first_windows = {mask: rows.add(plan.rows) for mask, plan in windows.items()}
     shares = [(share, cut_tiles(windows[share.mask], share)) for share in find_shares(problem)]
     total = sum(len(share.items) * len(share.heads) * len(tiles.starts) for share, tiles in shares)

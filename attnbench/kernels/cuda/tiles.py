@@ -1,6 +1,7 @@
 """Launching tile.cu and hopper.cu: the shape of a block, and the height of a window."""
 
 import struct
+from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from attnbench.kernels.plan.windows import plan_windows, sample_windows
 from attnbench.kernels.protocol import Prepared
 from attnbench.masks.mask import Mask
 from attnbench.problem.dtypes import FP32, INT8, DType
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 from attnbench.stages import stage
 
 WIDEST = 256  # channels: the output's accumulators must fit in registers
@@ -94,7 +96,7 @@ def prepare_tiles(name: str, gpu: Gpu, problem: Problem, tensors: Tensors, heigh
     # The kernels take a row's maximum before they scale it, and mask with -infinity: both need a positive scale.
     sign = int(np.sign(scale)) if abs(scale) > 1e-37 else 0
     q, k, v = map(launches.in_chunks, tensors[:3])
-    operands = launches.operands(tensors._replace(q=q, k=k, v=v), abs(scale) if sign else 1, plan.slots)
+    operands = launches.operands(replace(tensors, q=q, k=k, v=v), abs(scale) if sign else 1, plan.slots)
     variant = Variant(name, problem.dtype, problem.d, problem.dv, height, sign, launches.alignment(tensors.out))
     addresses = as_struct(struct.pack("5Q", *map(launches.address, plan.arrays)))
     launches.add(tile_program(variant, gpu.specs.shared_bytes), plan.jobs, operands, addresses)

@@ -19,7 +19,8 @@ from attnbench.kernels.protocol import Kernel, Prepared
 from attnbench.kernels.tuning import whole_numbers
 from attnbench.masks.mask import Mask
 from attnbench.problem.dtypes import DTYPES
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 from attnbench.stages import stage
 
 _PARAMETERS = (
@@ -57,7 +58,7 @@ class CudaFileKernel(Kernel):
     def unsupported(self, problem: Problem) -> str | None:
         if problem.dtype.name not in self._directives.dtypes:
             return f"it takes only {', '.join(self._directives.dtypes)}; use --dtype"
-        for mask in problem.heads_by_mask:
+        for mask in problem.distinct_masks:
             names = _sizes(problem, mask, problem.batch * problem.heads) | self._directives.tunables
             if not self._directives.evaluate("require", names):
                 return f"it requires {self._directives.texts['require']}"
@@ -89,7 +90,7 @@ class CudaFileKernel(Kernel):
         copies = [(copy, x) for copy, x in zip(staged[:3], tensors, strict=False) if copy is not x]
         steps: list[Callable[[], None]] = [partial(setitem, copy, Ellipsis, x) for copy, x in copies]
         with stage("plan"):
-            for piece, mask in pieces_of(problem, Tensors._make([*staged, tensors.scales])):
+            for piece, mask in pieces_of(problem, Tensors(staged[0], staged[1], staged[2], staged[3], tensors.scales)):
                 steps.append(self._launch(gpu, function, problem, piece, mask, tuning))
         if staged[3] is not tensors.out:
             staged[3].view(np.uint8).fill(0xFF)  # NaN, so that an output left unwritten still shows

@@ -14,7 +14,8 @@ from attnbench.kernels.external.shares import pieces_of
 from attnbench.kernels.protocol import Kernel, Prepared
 from attnbench.masks.mask import Mask
 from attnbench.problem.dtypes import DTYPES, INT8
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 from attnbench.stages import stage
 
 _OFFERED = ("scale", "scales", "threads", "out")  # passed to a function that has a parameter of that name

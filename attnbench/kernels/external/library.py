@@ -19,7 +19,8 @@ from attnbench.kernels.digest import files_digest
 from attnbench.kernels.external.shares import Share, shares_of
 from attnbench.kernels.protocol import Kernel, Prepared
 from attnbench.memory import aligned_empty, require_memory
-from attnbench.problem.problem import Problem, Scales, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Scales, Tensors
 from attnbench.stages import stage
 
 _ALIGNMENT = 64

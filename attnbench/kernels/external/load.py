@@ -11,7 +11,8 @@ from attnbench.kernels.external.cuda_file import CudaFileKernel
 from attnbench.kernels.external.function import FunctionKernel
 from attnbench.kernels.external.library import LibraryKernel
 from attnbench.kernels.protocol import Backend, Kernel, Prepared
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 from attnbench.user_code import describe_error, load_object
 
 _PYTHON_FILE = re.compile(r"(?P<path>.+\.py)(:(?P<name>\w+))?")
@@ -51,6 +52,8 @@ def as_kernel(thing: Any, name: str, file: Path | None = None) -> Kernel:
         except Exception as error:
             raise InputError(f"{name} cannot be created: {describe_error(error, file or '')}") from error
     if isinstance(thing, Kernel):
+        if type(thing).plan is Kernel.plan and type(thing).prepare is Kernel.prepare:
+            raise InputError(f"{name} must define plan or prepare")
         thing.name = getattr(thing, "name", name)
     elif callable(thing):
         thing = FunctionKernel(name, thing, file or Path(getattr(inspect.getmodule(thing), "__file__", None) or ""))

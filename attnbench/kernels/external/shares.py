@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from attnbench.masks.mask import Mask, concatenated_ranges
 from attnbench.memory import require_memory
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 
 
 class Share(NamedTuple):

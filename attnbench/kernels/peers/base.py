@@ -12,7 +12,8 @@ from attnbench.errors import InputError, TooLargeError, UnsupportedError
 from attnbench.kernels.peers.bridge import Bridge, Call, CudaBridge
 from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Backend, Kernel, Prepared
 from attnbench.problem.dtypes import INT8
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 from attnbench.stages import stage
 
 

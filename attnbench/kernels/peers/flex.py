@@ -54,7 +54,7 @@ class FlexKernel(TorchKernel):
         if "block" in tuning and str(tuning["block"]) not in map(str, _ALLOWED_BLOCKS):
             raise InputError(f"block must be one of {', '.join(map(str, _ALLOWED_BLOCKS))}, not {tuning['block']!r}")
         blocks = [int(tuning["block"])] if "block" in tuning else _TRIED_BLOCKS
-        masks = list(problem.heads_by_mask)
+        masks = list(problem.distinct_masks)
 
         def build(block: int, make_mod: Callable[[Problem, Bridge], MaskMod]) -> Call:
             block_mask = _block_mask(problem, bridge, block, _padded(problem, bridge, make_mod(problem, bridge)))
@@ -101,7 +101,7 @@ def _formula(mask: Mask, bridge: Bridge) -> Callable[[Any, Any], Any]:
 
 
 def _formula_mod(problem: Problem, bridge: Bridge) -> MaskMod:
-    first, *others = (_formula(mask, bridge) for mask in problem.heads_by_mask)
+    first, *others = (_formula(mask, bridge) for mask in problem.distinct_masks)
     if not others:
         return lambda batch, head, query, key: first(query, key)
     which = bridge.table(_mask_numbers(problem))
@@ -116,7 +116,7 @@ def _formula_mod(problem: Problem, bridge: Bridge) -> MaskMod:
 
 
 def _table_mod(problem: Problem, bridge: Bridge) -> MaskMod:
-    masks, m = list(problem.heads_by_mask), problem.m
+    masks, m = list(problem.distinct_masks), problem.m
     if len(masks) == 1:
         only = lookup_rule(masks[0], bridge.table)
         return lambda batch, head, query, key: only(query, key)
@@ -134,7 +134,7 @@ def _padded(problem: Problem, bridge: Bridge, mask_mod: MaskMod) -> MaskMod:
 
 def _mask_numbers(problem: Problem) -> NDArray[np.int64]:
     """Each head's place among the distinct masks."""
-    masks = list(problem.heads_by_mask)
+    masks = list(problem.distinct_masks)
     return np.array([masks.index(problem.mask_of(head)) for head in range(problem.heads)])
 
 
@@ -152,7 +152,7 @@ def _block_mask(problem: Problem, bridge: Bridge, block: int, mask_mod: MaskMod)
 
 def classify_blocks(problem: Problem, block: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """The blocks that may have an entry, and those that have all: (batch or 1, heads or 1, rows, columns)."""
-    entries = np.stack([count_cells(mask, block, block)[0] for mask in problem.heads_by_mask])
+    entries = np.stack([count_cells(mask, block, block)[0] for mask in problem.distinct_masks])
     heads = _mask_numbers(problem) if len(entries) > 1 else [0]
     used, full = (entries > 0)[None, heads], (entries == block * block)[None, heads]
     if problem.key_padding is None:

@@ -95,7 +95,7 @@ class SdpaKernel(TorchKernel):
 
 def _parts(problem: Problem) -> list[_Part]:
     """Empty where some batch item does need a mask."""
-    if len({mask.digest for mask in problem.heads_by_mask}) > 1:
+    if len({mask.digest for mask in problem.distinct_masks}) > 1:
         return []
     mask, padding = problem.masks[0], _distinct_padding(problem)
     from_first_key = not mask.starts.any()
@@ -118,7 +118,7 @@ def _distinct_padding(problem: Problem) -> NDArray[np.bool_]:
 def _is_lower_right(problem: Problem) -> bool:
     m, n = problem.m, problem.n
     triangle = Mask.from_ranges((m, n), 0, n).causal().digest
-    return m < n and not _distinct_padding(problem).any() and all(x.digest == triangle for x in problem.heads_by_mask)
+    return m < n and not _distinct_padding(problem).any() and all(x.digest == triangle for x in problem.distinct_masks)
 
 
 def _unmasked(parts: list[_Part], bridge: Bridge, attend: Any, q: Any, k: Any, v: Any) -> Call:
@@ -140,8 +140,8 @@ def _unmasked(parts: list[_Part], bridge: Bridge, attend: Any, q: Any, k: Any, v
 
 def _bias_shape(problem: Problem) -> tuple[int, int, int, int]:
     """Each axis along which nothing differs is broadcast."""
-    same_rows = all(np.isin(mask.key_degrees, (0, problem.m)).all() for mask in problem.heads_by_mask)
-    heads = problem.heads if len(problem.heads_by_mask) > 1 else 1
+    same_rows = all(np.isin(mask.key_degrees, (0, problem.m)).all() for mask in problem.distinct_masks)
+    heads = problem.heads if len(problem.distinct_masks) > 1 else 1
     return len(_distinct_padding(problem)), heads, 1 if same_rows else problem.m, problem.n
 
 

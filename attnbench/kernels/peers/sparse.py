@@ -38,7 +38,7 @@ class SparseKernel(TorchKernel):
 
 
 def _workspace_bytes(problem: Problem) -> int:
-    entries = [mask.nnz for mask in problem.heads_by_mask]
+    entries = [mask.nnz for mask in problem.distinct_masks]
     copies = 1 if problem.key_padding is None else problem.batch
     return 32 * copies * sum(entries) + 48 * max(entries)
 
@@ -49,7 +49,7 @@ def _build(problem: Problem, bridge: Bridge, dtype: Any, q: Any, k: Any, v: Any)
     attenders = [
         {
             mask: _attender(mask if padded is None else without_keys(mask, padded), bridge, dtype, problem.scale)
-            for mask in problem.heads_by_mask
+            for mask in problem.distinct_masks
         }
         for padded in padding
     ]

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 
 _FEW_ROWS = 32  # with more, a head fills its windows alone
 
@@ -22,5 +23,5 @@ def fold_groups(problem: Problem, tensors: Tensors) -> tuple[Problem, Tensors]:
         return x.reshape(problem.batch, problem.kv_heads, group * m, x.shape[3])
 
     repeated = mask.cached(("repeated", group), lambda: mask.take_rows(np.tile(np.arange(m), group)))
-    folded = tensors._replace(q=fold(tensors.q), out=fold(tensors.out))
+    folded = replace(tensors, q=fold(tensors.q), out=fold(tensors.out))
     return replace(problem, masks=(repeated,), heads=problem.kv_heads), folded

@@ -8,7 +8,8 @@ import pytest
 from attnbench.kernels.registry import find_kernel
 from attnbench.masks.mask import Mask
 from attnbench.problem.dtypes import DTYPES
-from attnbench.problem.problem import Problem, Scales, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Scales, Tensors
 
 ROWS = [("cuda-rows", dtype) for dtype in ("fp64", "fp32", "fp16", "bf16", "int8")]
 TILES = [("cuda-tile", dtype) for dtype in ("fp32", "fp16", "bf16", "int8")]

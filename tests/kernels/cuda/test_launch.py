@@ -12,7 +12,8 @@ from attnbench.kernels.cuda.kernels import AUTO, HOPPER, ROWS, TILE
 from attnbench.kernels.cuda.row_plan import piece_length, plan_rows
 from attnbench.kernels.cuda.tile_plan import plan_tiles
 from attnbench.problem.dtypes import BF16, FP16, FP32, FP64, INT8
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 from tests.kernels.cuda.host_model import H100, host_gpu
 from tests.kernels.cuda.reference import check, textbook, to_host
 

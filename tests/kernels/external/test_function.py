@@ -68,7 +68,7 @@ def test_a_result_of_the_wrong_shape_is_named(small_case, result, words):
         ("def attention(q, k, v, mask, tile): ...", r"callable as f\(q, k, v, mask\)"),
         ("attention = 3", "of type int"),
         ("class attention: ...", "derive from attnbench.Kernel"),
-        ("import attnbench\nclass attention(attnbench.Kernel): ...", "abstract method"),
+        ("import attnbench\nclass attention(attnbench.Kernel): ...", "must define plan or prepare"),
         ("def attention(q, k, v, mask): ...\nattention.backend = 'cuda'", "'cpu' or 'gpu'"),
         ("def attention(q, k, v, mask): ...\nattention.dtypes = 'float32'", "the types are fp64"),
     ],

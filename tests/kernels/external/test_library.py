@@ -2,6 +2,7 @@ import ctypes
 import gc
 import os
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -59,7 +60,7 @@ def exported(path, name):
 def test_the_library_gets_what_the_header_promises(witness, small_case):
     padded = np.arange(7) >= np.array([[7], [4]])
     problem, tensors = small_case("fp64", d=9, scale=0.25, threads=3, key_padding=padded)
-    tensors = tensors._replace(q=tensors.q.swapaxes(1, 2).copy().swapaxes(1, 2))
+    tensors = replace(tensors, q=tensors.q.swapaxes(1, 2).copy().swapaxes(1, 2))
     before = dict(os.environ)
     prepared = find_kernel(witness, "cpu").prepare(problem, tensors, tile=4, unroll=2)
     tensors.q[...] += 1  # staged copies must be made in the call

@@ -18,7 +18,8 @@ from attnbench.kernels.registry import find_kernel
 from attnbench.masks import cells
 from attnbench.masks.mask import Mask
 from attnbench.problem.dtypes import FP16, FP32, FP64, INT8, dtype_of
-from attnbench.problem.problem import Problem, Tensors
+from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")
 FLEX = find_kernel("torch-flex", "cpu")

@@ -12,12 +12,12 @@ from typing import Any
 
 from yaml import MappingNode, Node, SequenceNode
 
-from attnbench.bench.config_masks import expand_mask
-from attnbench.bench.config_nodes import at, items_of, mapping_of, read_nodes, text_of
 from attnbench.errors import InputError, naming
 from attnbench.masks.load import relative_to
 from attnbench.problem.case import DISTRIBUTIONS, OPTIONS, Case
 from attnbench.problem.options import adapter, make_case, parse_option, suggestion
+from attnbench.sweeps.config_masks import expand_mask
+from attnbench.sweeps.config_nodes import at, items_of, mapping_of, read_nodes, text_of
 
 _PACKAGE = Path(__file__).parents[1]
 _LIST_VALUED = ("head_mask", "lengths", "kernel")  # a list is one value of these, and a list of lists is several

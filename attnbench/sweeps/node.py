@@ -12,10 +12,10 @@ from distributed import get_worker
 
 from attnbench.bench.hosts import Workers
 from attnbench.bench.runner import Runner
-from attnbench.bench.sweep import vet
 from attnbench.measure.machine import describe_machine
 from attnbench.problem.case import Case
 from attnbench.results.record import Result
+from attnbench.sweeps.sweep import vet
 
 
 @dataclass

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from attnbench import InputError
-from attnbench.bench.config import config_schema, load_cases, shipped_configs
-from attnbench.bench.sweep import shard_of
+from attnbench.sweeps.config import config_schema, load_cases, shipped_configs
+from attnbench.sweeps.sweep import shard_of
 
 
 def cases(folder, text, **overrides):

@@ -17,12 +17,12 @@ from typing import Any
 
 from distributed import Client, KilledWorker, wait
 
-from attnbench.bench import node
-from attnbench.bench.sweep import Event, Finished, grouped
 from attnbench.errors import InputError
 from attnbench.measure.progress import announce
 from attnbench.problem.case import Case
 from attnbench.results.record import new_result, resume_key
+from attnbench.sweeps import node
+from attnbench.sweeps.sweep import Event, Finished, grouped
 
 _PATIENCE = 0.25  # seconds between looks for workers that came or went
 _MOST_LOSSES = 3

@@ -120,9 +120,9 @@ def test_a_cluster_that_loses_a_worker():
 
 
 def test_a_node_needs_no_shared_disk(folder, monkeypatch):
-    node = pytest.importorskip("attnbench.bench.node")
-    from attnbench.bench.cluster import _files_of
-    from attnbench.bench.config import load_cases
+    node = pytest.importorskip("attnbench.sweeps.node")
+    from attnbench.sweeps.cluster import _files_of
+    from attnbench.sweeps.config import load_cases
 
     write("good", [4])
     (case,) = load_cases("c.yaml")

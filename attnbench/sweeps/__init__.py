@@ -1,0 +1,1 @@
+"""Sweeps: their configs, resuming, and clusters."""
