@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+THREAD_LIMIT = "ATTNBENCH_THREADS"  # the harness sets it, so that a kernel which calls `attention` keeps to --threads
 _CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -23,7 +24,13 @@ def usable_cores() -> int:
     return cores
 
 
+def default_threads() -> int:
+    """The harness's limit if there is one, or else the usable cores."""
+    limit = os.environ.get(THREAD_LIMIT)
+    return int(limit) if limit else usable_cores()
+
+
 def thread_environment(threads: int) -> dict[str, str]:
     """What libraries read their thread counts from, once, as they load."""
     names = [f"{library}_NUM_THREADS" for library in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA")]
-    return dict.fromkeys([*names, "VECLIB_MAXIMUM_THREADS"], str(threads))
+    return dict.fromkeys([*names, "VECLIB_MAXIMUM_THREADS", THREAD_LIMIT], str(threads))
