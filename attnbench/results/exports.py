@@ -7,12 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from attnbench.printable import printable
 from attnbench.results.record import FIELDS, Result
-
-
-def printable(text: str) -> str:
-    """One line with no control character, so that it cannot steer a terminal."""
-    return "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)
 
 
 def to_json(results: Iterable[Result]) -> str:
@@ -26,7 +22,7 @@ def csv_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def _csv_cell(value: Any) -> Any:
-    if isinstance(value, list):
+    if isinstance(value, list | dict):
         return json.dumps(value)
     if not isinstance(value, str):
         return value

@@ -5,7 +5,7 @@ import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from attnbench.errors import InputError
 from attnbench.results.record import FIELDS, SCHEMA, STATUSES, Result
 
 _BLANK = "\0 \t\r\n"
+_START = '{"schema":'  # of every result that attnbench writes
 
 
 def read_results(path: str | Path) -> Iterator[Result]:
@@ -30,7 +31,7 @@ def read_results(path: str | Path) -> Iterator[Result]:
                 try:
                     yield _checked(json.loads(text), place)
                 except json.JSONDecodeError:
-                    if (line.endswith("\n") and not text.startswith('{"')) or not _is_cut_off(text):
+                    if not _is_cut_off(text):
                         raise InputError(f"{place}: not an attnbench result, which is one line of JSON") from None
 
 
@@ -48,7 +49,7 @@ def _is_cut_off(line: str) -> bool:
     try:
         json.JSONDecoder().raw_decode(text)
     except json.JSONDecodeError:
-        return text[:1] in ("", "{") and text.count('"schema":') <= 1
+        return _START.startswith(text) or (text.startswith(_START) and text.count('"schema":') == 1)
     return False
 
 
@@ -57,26 +58,43 @@ def appending(path: Path) -> Iterator[Callable[[Result], None]]:
     """Yield a function that adds a result to a .jsonl file at once. No result that is there is ever changed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a+b", buffering=0) as file:
-        if os.pread(file.fileno(), 1, 0) == b"[":
+        if os.pread(file.fileno(), 64, 0).decode("utf-8-sig", "replace").lstrip(_BLANK).startswith("["):
             raise InputError(f"{path} holds a JSON list, which cannot be added to; name another file")
-        yield lambda result: _append(file, json.dumps(result, allow_nan=False).encode() + b"\n")
-        _append(file, b"")
+        next(read_results(path), None)  # refuses a file of any other kind
+
+        def append(line: bytes) -> None:
+            try:
+                _append(file, line)
+            except OSError as error:
+                raise InputError(f"{path} cannot be written: {error.strerror}") from None
+
+        append(b"")
+        yield lambda result: append(json.dumps(result, allow_nan=False).encode() + b"\n")
 
 
 def _append(file: FileIO, line: bytes) -> None:
     """First drop a last line that was cut off, or end a whole one, so that every line is JSON."""
-    fcntl.lockf(file, fcntl.LOCK_EX)  # the shards of a sweep may share a file
-    try:
+    with _locking(file) as locked:
         size = os.fstat(file.fileno()).st_size
         if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
             with open(file.fileno(), "rb", closefd=False) as lines:  # closing another would drop the lock
                 lines.seek(0)
                 last = deque(lines, 1)[0]
-            if _is_cut_off(last.decode(errors="replace")):
+            if locked and _is_cut_off(last.decode(errors="replace")):  # with no lock, its writer may be at work
                 file.truncate(size - len(last))
             else:
                 line = b"\n" + line
         while line:
             line = line[file.write(line) :]
-    finally:
-        fcntl.lockf(file, fcntl.LOCK_UN)
+
+
+@contextmanager
+def _locking(file: FileIO) -> Iterator[bool]:
+    """The shards of a sweep may share a file. Yields False on a filesystem without locks, as Lustre often is."""
+    with ExitStack() as stack:
+        locked = False
+        with suppress(OSError):
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            stack.callback(fcntl.lockf, file, fcntl.LOCK_UN)
+            locked = True
+        yield locked

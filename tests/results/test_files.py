@@ -1,4 +1,6 @@
 import csv
+import errno
+import fcntl
 import io
 import json
 import re
@@ -36,6 +38,25 @@ def test_a_whole_last_line_with_no_newline_is_kept(tmp_path):
     assert list(read_results(tmp_path / "r.jsonl")) == [result("a"), result("b")]
 
 
+def test_a_filesystem_without_locks_loses_no_result(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "lockf", refuse)
+    (tmp_path / "r.jsonl").write_text(f"{json.dumps(result('a'))}\n{json.dumps(result('cut'))[:50]}")
+    with appending(tmp_path / "r.jsonl") as append:
+        append(result("b"))
+    assert list(read_results(tmp_path / "r.jsonl")) == [result("a"), result("b")]
+
+
+@pytest.mark.parametrize("text", ['{mask: "causal:n=64"}', '{"mask": "a"}', "{\n  mask: a\n}", "mask: a", "\n[]"])
+def test_nothing_is_added_to_a_file_of_another_kind(tmp_path, text):
+    (tmp_path / "r.jsonl").write_text(text)
+    with pytest.raises(InputError), appending(tmp_path / "r.jsonl"):
+        pass
+    assert (tmp_path / "r.jsonl").read_text() == text
+
+
 def test_a_json_list_reads_back(tmp_path):
     (tmp_path / "r.json").write_text(to_json([result("a"), result("é")]))
     assert list(read_results(tmp_path / "r.json")) == [result("a"), result("é")]
@@ -54,7 +75,7 @@ def test_a_json_list_reads_back(tmp_path):
 )
 def test_other_files_are_refused(tmp_path, text):
     (tmp_path / "r.jsonl").write_text(text)
-    with pytest.raises(InputError, match=r"r\.jsonl, line 1"):
+    with pytest.raises(InputError, match=r"r\.jsonl, line [12]"):
         list(read_results(tmp_path / "r.jsonl"))
 
 

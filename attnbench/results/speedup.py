@@ -1,0 +1,68 @@
+"""Speed-up, as the record, `run`'s table and `report` all give it: the baseline's median over the kernel's."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from attnbench.results.record import IDENTITY
+
+_OF_PROBLEM = tuple(name for name in IDENTITY if name not in ("dtype", "backend", "kernel", "kernel_arg", "cache"))
+_DEFAULT_CACHE = {"cpu": "warm", "gpu": "cold"}
+
+
+class CaseKey(NamedTuple):
+    """Equal for the results of kernels that ran against each other."""
+
+    problem: str  # the mask's entries, and all options but the type
+    dtype: str
+    machine: str | None
+    label: str | None
+
+
+def case_key(result: Mapping[str, Any]) -> CaseKey:
+    problem = [*(result[name] for name in _OF_PROBLEM), unusual_cache(result), result["mask_hash"] or result["mask"]]
+    return CaseKey(repr(problem), result["dtype"], result["machine"], result["label"])
+
+
+def unusual_cache(result: Mapping[str, Any]) -> str | None:
+    """None for a backend's default, so that a CPU and a GPU kernel with their defaults are in one case."""
+    return None if result["cache"] == _DEFAULT_CACHE.get(result["backend"]) else result["cache"]
+
+
+def usable_ms(result: Mapping[str, Any]) -> float | None:
+    """The median, if it may enter a ratio, a mean or a figure."""
+    return result["median_ms"] if result["status"] == "ok" and not result.get("disturbed") else None
+
+
+class Baselines:
+    """The results that speed-ups are over. A baseline's name may stand for several kernels or tunings."""
+
+    def __init__(self) -> None:
+        self._results: dict[tuple[str | None, CaseKey], list[Mapping[str, Any]]] = defaultdict(list)
+
+    def add(self, name: str, result: Mapping[str, Any]) -> None:
+        if result["status"] != "skipped":
+            self._results[name, case_key(result)._replace(dtype="")].append(result)
+
+    def find(self, name: str | None, result: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """The baseline's fastest result on this problem, on the same backend and in the same type.
+
+        Where it did not run on that backend or in that type, the first in which it did stands in. There is none if
+        one of the candidates was disturbed, since that one may have been the fastest.
+        """
+        found = self._results.get((name, case_key(result)._replace(dtype="")), [])
+        for field in ("backend", "dtype"):
+            own = [other for other in found if other[field] == result[field]]
+            found = own or [other for other in found if other[field] == found[0][field]]
+        passed = [other for other in found if other["status"] == "ok"]
+        return min(passed, key=lambda other: other["median_ms"], default=None) if all(map(usable_ms, passed)) else None
+
+    def speedup(self, name: str | None, result: Mapping[str, Any]) -> float | None:
+        baseline, ms = self.find(name, result), usable_ms(result)
+        return baseline["median_ms"] / ms if baseline and ms else None
+
+    def next_speedup(self, result: Mapping[str, Any]) -> float | None:
+        """Over the baseline that the result names, for results that come one at a time with the baseline's first."""
+        if result["baseline"] and result["kernel"] == result["baseline"]:
+            self.add(result["baseline"], result)
+        return self.speedup(result["baseline"], result)
