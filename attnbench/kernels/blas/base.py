@@ -1,21 +1,20 @@
-"""What the BLAS kernels share: their types, their thread count and their idea of too slow."""
+"""What the BLAS kernels share: their types, their idea of too slow, and products that keep NaN within the mask."""
 
-from contextlib import AbstractContextManager
-from functools import cache
+from types import ModuleType
 from typing import Any
 
-from threadpoolctl import ThreadpoolController
+import numpy as np
 
 from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Kernel
-from attnbench.problem.dtypes import INT8
 from attnbench.problem.problem import Problem
 
 _SOFTMAX_FLOPS = 150  # NumPy's passes over one score take about as long as this many fp32 flops of BLAS
+_BACKWARD_COST = 2.5  # five products against two
 
 
 class BlasKernel(Kernel):
-    def unsupported(self, problem: Problem) -> str | None:
-        return "BLAS has no int8 products; use a float --dtype" if problem.dtype == INT8 else None
+    dtypes = ("fp64", "fp32", "fp16", "bf16")
+    libraries: tuple[str, ...] = ("numpy",)
 
     def flops_per_second(self, problem: Problem) -> float:
         """A modest guess at the fp32 rate, good enough to tell seconds from minutes."""
@@ -23,15 +22,26 @@ class BlasKernel(Kernel):
 
     def too_slow(self, problem: Problem, scores: int) -> str | None:
         flops = scores * (2 * (problem.d + problem.dv) + _SOFTMAX_FLOPS) * problem.dtype.summed.itemsize / 4
+        if problem.backward:
+            flops *= _BACKWARD_COST
         if flops < LONGEST_CALL_SECONDS * self.flops_per_second(problem):
             return None
         return f"computing {scores:.2g} scores in every call would take minutes"
 
 
-def blas_threads(count: int) -> AbstractContextManager[Any]:
-    return _blas_libraries().limit(limits=count)
+def by_kv_head(array: Any, kv_heads: int) -> Any:
+    """(batch, heads, rows, columns) with the rows of the heads that share a KV head stacked, for one product."""
+    return array.reshape(len(array), kv_heads, -1, array.shape[3])
 
 
-@cache
-def _blas_libraries() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")  # the search takes milliseconds
+def weighted_sums(xp: ModuleType, weights: Any, values: Any) -> Any:
+    """`weights @ values`, in which a weight of zero leaves its value out even if that is NaN or infinite."""
+    sums = xp.matmul(weights, values)
+    if xp.isfinite(sums).all():
+        return sums
+    sums = xp.matmul(weights, xp.where(xp.isfinite(values), values, 0))
+    attended = (weights != 0).astype(sums.dtype)
+    for special, found in ((np.inf, values == np.inf), (-np.inf, values == -np.inf), (np.nan, xp.isnan(values))):
+        if found.any():
+            sums[xp.matmul(attended, found.astype(sums.dtype)) > 0] += special
+    return sums

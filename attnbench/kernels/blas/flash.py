@@ -1,21 +1,21 @@
 """FlashAttention's method on NumPy: cache-sized tiles joined by an online softmax, one BLAS thread for each."""
 
-from collections.abc import Callable
+import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
-from operator import call as invoke
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.errors import TooLargeError
-from attnbench.kernels.blas.base import BlasKernel, blas_threads
-from attnbench.kernels.blas.masking import masking_bytes
-from attnbench.kernels.blas.parts import Stack, split_problem
+from attnbench.kernels.blas.base import BlasKernel, by_kv_head, weighted_sums
+from attnbench.kernels.blas.masking import Keys, masking_bytes, take_keys, without_idle_keys
 from attnbench.kernels.blas.tiles import Block, Tile, count_scores, plan_blocks
-from attnbench.kernels.protocol import Prepared
+from attnbench.kernels.plan.head_slices import HeadSlice, head_slices
+from attnbench.kernels.protocol import Plan, Prepared
+from attnbench.kernels.thread_counts import blas_threads
 from attnbench.kernels.tuning import whole_numbers
 from attnbench.masks.mask import Mask
 from attnbench.memory import require_memory
@@ -30,10 +30,19 @@ _SCORES_PER_BLOCK = 10_000  # and a block's NumPy calls as much as this many sco
 _THREADED_SCORES = 1 << 17  # with less work, waking threads costs more than they save
 
 
+class _Task(NamedTuple):
+    """Work that one thread does alone."""
+
+    heads: HeadSlice
+    keys: Keys
+    blocks: list[Block]
+
+
 class FlashKernel(BlasKernel):
     name = "numpy-flash"
-    summary = "tiles with online softmax on NumPy's BLAS; heads spread over threads, empty tiles skipped"
+    summary = "tiles with online softmax on NumPy's BLAS; heads shared among threads, empty tiles skipped"
     tunables = ("rows", "keys")
+    features = ("item_masks",)
 
     def impractical(self, problem: Problem) -> str | None:
         heights = {mask: _best_height(mask, problem) for mask in problem.distinct_masks}
@@ -41,10 +50,12 @@ class FlashKernel(BlasKernel):
             _require_plans(problem, heights)
         except TooLargeError as error:
             return str(error)
-        scores = sum(count_scores(mask, heights[mask]) * len(heads) for mask, heads in problem.heads_by_mask.items())
-        return self.too_slow(problem, problem.batch * scores)
+        groups = problem.mask_groups
+        return self.too_slow(
+            problem, sum(count_scores(x.mask, heights[x.mask]) * len(x.items) * len(x.heads) for x in groups)
+        )
 
-    def prepare(self, problem: Problem, tensors: Tensors, **tuning: Any) -> Prepared:
+    def plan(self, problem: Problem, **tuning: Any) -> Plan:
         given = whole_numbers(tuning, least=1)
         with stage("plan"):
             height = given.get("rows") or min(_best_height(mask, problem) for mask in problem.distinct_masks)
@@ -52,16 +63,31 @@ class FlashKernel(BlasKernel):
             width = min(given.get("keys") or max(1, _TILE_SCORES // height), problem.n)
             _require_plans(problem, dict.fromkeys(problem.distinct_masks, height))
             require_memory(problem.threads * 2 * height * width * problem.dtype.summed.itemsize, "a tile a thread")
-            tasks, scores = _plan_tasks(problem, tensors, height, width)
+            tasks, scores = _plan_tasks(problem, height, width)
         threaded = problem.threads > 1 and scores >= _THREADED_SCORES
-        spread = ThreadPoolExecutor(problem.threads).map if threaded else map
+        scale = problem.dtype.summed.type(problem.scale)
+        detail = f"tiles of {height} x {width}, fill {problem.pairs / max(scores, 1):.2f}"
 
-        def call() -> Any:
-            with blas_threads(1):
-                list(spread(invoke, tasks))
-            return tensors.out
+        def bind(tensors: Tensors) -> Prepared:
+            views = [task.heads.of(tensors) for task in tasks]
 
-        return Prepared(call, f"tiles of {height} x {width}, fill {problem.pairs / max(scores, 1):.2f}")
+            def call() -> Any:
+                run_each = _thread_pool(problem.threads).map if threaded else map
+                with blas_threads(1):
+                    list(run_each(partial(_attend, scale), tasks, views))
+                return tensors.out
+
+            return Prepared(call, detail)
+
+        return bind
+
+
+@cache
+def _thread_pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads)
+
+
+os.register_at_fork(after_in_child=_thread_pool.cache_clear)  # a child has none of its parent's threads
 
 
 def _best_height(mask: Mask, problem: Problem) -> int:
@@ -78,56 +104,57 @@ def _best_height(mask: Mask, problem: Problem) -> int:
 
 def _require_plans(problem: Problem, heights: dict[Mask, int]) -> None:
     dtype, size = problem.dtype.summed, 0
-    for mask, height in heights.items():
-        scores = count_scores(mask, height)
-        # A nearly full mask, such as a causal one, needs a bias for the few tiles along its edges only.
+    for mask, *_ in problem.head_groups:
+        scores = count_scores(mask, heights[mask])
+        # A nearly full mask, such as a causal one, needs masking in the few tiles along its edges only.
         size += min(masking_bytes(scores, mask.nnz, dtype), (scores - mask.nnz) * 16 * dtype.itemsize)
-    require_memory(size * (1 if problem.key_padding is None else problem.batch), "masking the tiles")
+    require_memory(size, "masking the tiles")
 
 
-def _plan_tasks(problem: Problem, tensors: Tensors, height: int, width: int) -> tuple[list[Callable[[], None]], int]:
-    """Independent pieces of work, enough for every thread, and the scores that they compute."""
-    dtype, heads = problem.dtype.summed, problem.batch * problem.heads
-    tasks: list[Callable[[], None]] = []
-    scores = 0
-    for whole, keys, mask in split_problem(problem, tensors, np):
-        if mask is None:
-            tasks.append(partial(whole.out.fill, 0))
-            continue
+def _plan_tasks(problem: Problem, height: int, width: int) -> tuple[list[_Task], int]:
+    """Enough tasks for every thread, and the scores that they compute."""
+    dtype, all_heads = problem.dtype.summed, problem.batch * problem.heads
+    tasks, scores = [], 0
+    for group in problem.head_groups:
+        keys, mask = without_idle_keys(group, np)
         blocks = mask.cached(("blocks", height, width, dtype), partial(plan_blocks, mask, height, width, dtype))
         head_scores = sum(block.scores for block in blocks)
-        scores += whole.heads * head_scores
+        scores += len(group.items) * len(group.heads) * head_scores
         tile_scores = min(height * width, max(1, head_scores // len(blocks)))
-        for stack in whole.split(min(_TILE_SCORES // tile_scores, heads // problem.threads)):
-            # With too few stacks to go round evenly, the threads share each stack's blocks.
-            stacks = -(-heads // stack.heads)
-            shares = 1 if stacks % problem.threads == 0 or stacks >= 8 * problem.threads else problem.threads
-            for share in range(min(shares, len(blocks))):
-                tasks.append(partial(_attend, stack, keys, blocks[share::shares], dtype.type(problem.scale)))
+        for heads in head_slices(problem, group, min(_TILE_SCORES // tile_scores, all_heads // problem.threads)):
+            # With too few slices to go round evenly, the threads divide each slice's blocks.
+            slices = -(-all_heads // heads.size)
+            parts = 1 if slices % problem.threads == 0 or slices >= 8 * problem.threads else problem.threads
+            tasks += [_Task(heads, keys, blocks[part::parts]) for part in range(min(parts, len(blocks)))]
     return tasks, scores
 
 
-def _attend(stack: Stack, keys: NDArray[np.intp] | None, blocks: list[Block], scale: np.floating[Any]) -> None:
-    k, v = stack.keys_and_values(keys, scale.dtype)
-    for block in blocks:
-        out = stack.out[..., block.rows, :]
-        if block.tiles:
-            _attend_block(np.multiply(stack.q[..., block.rows, :], scale, dtype=scale.dtype), k, v, block.tiles, out)
-        else:
+@np.errstate(all="ignore")
+def _attend(scale: np.floating[Any], task: _Task, tensors: Tensors) -> None:
+    k, v = (take_keys(x, task.keys, scale.dtype) for x in (tensors.k, tensors.v))
+    for block in task.blocks:
+        out = tensors.out[:, :, block.rows]
+        if not block.tiles:
             out.fill(0)
+            continue
+        q = by_kv_head(np.multiply(tensors.q[:, :, block.rows], scale, dtype=scale.dtype, order="C"), k.shape[1])
+        sums = _attend_block(q, k, v, block.tiles, np.matmul)
+        if not np.isfinite(sums).all():
+            sums = _attend_block(q, k, v, block.tiles, partial(weighted_sums, np))
+        out[...] = sums.reshape(out.shape)
 
 
-def _attend_block(q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], tiles: list[Tile], out: NDArray[Any]) -> None:
+def _attend_block(q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], tiles: list[Tile], product: Any) -> NDArray[Any]:
     top = np.finfo(q.dtype).min  # finite, so that a row with no key yet gives exp(-inf) and not NaN
     for index, (keys, masking) in enumerate(tiles):
-        tile_k, tile_v = (x[..., keys, :] if isinstance(keys, slice) else x.take(keys, axis=3) for x in (k, v))
-        scores = q @ tile_k.swapaxes(3, 4)
+        scores = q @ take_keys(k, keys, q.dtype).swapaxes(2, 3)
         if masking:
             masking(scores)
-        old_top, top = top, np.maximum(scores.max(axis=4, keepdims=True), top)
+        old_top, top = top, np.maximum(scores.max(axis=3, keepdims=True), top)
         scores -= top
         np.exp(scores, out=scores)
-        tile_sums, tile_total = scores @ tile_v, scores @ np.ones((scores.shape[4], 1), q.dtype)
+        tile_sums = product(scores, take_keys(v, keys, q.dtype))
+        tile_total = scores @ np.ones((scores.shape[3], 1), q.dtype)
         if index == 0:
             sums, total = tile_sums, tile_total
         else:
@@ -135,8 +162,8 @@ def _attend_block(q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], tiles: list
             sums *= decay
             sums += tile_sums
             total = total * decay + tile_total
-    # An empty row's total is 0, and any other's at least exp(0).
-    np.divide(sums, np.maximum(total, 1), out=out, casting="unsafe")
+    sums /= np.maximum(total, 1)  # an empty row's total is 0, and any other's at least exp(0)
+    return sums
 
 
 NUMPY_FLASH = FlashKernel()

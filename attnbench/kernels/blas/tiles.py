@@ -3,14 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from attnbench.kernels.blas.masking import Masking, make_masking
+from attnbench.kernels.blas.masking import Keys, Masking, as_keys, make_masking
 from attnbench.masks.mask import Mask, concatenated_ranges
 
 
 class Tile(NamedTuple):
-    keys: slice | NDArray[np.intp]
+    keys: Keys
     masking: Masking | None  # None for a full tile
 
 
@@ -52,10 +51,6 @@ def plan_blocks(mask: Mask, height: int, width: int, dtype: np.dtype[Any]) -> li
                 if part.digest not in maskings:
                     maskings[part.digest] = make_masking(part, dtype, np)
                 masking = maskings[part.digest]
-            tiles.append(Tile(_as_index(keys[first:end]), masking))
+            tiles.append(Tile(as_keys(keys[first:end], np), masking))
         blocks.append(Block(rows, tiles, block.shape[0] * len(keys)))
     return blocks
-
-
-def _as_index(keys: NDArray[np.int32]) -> slice | NDArray[np.intp]:
-    return slice(int(keys[0]), int(keys[-1]) + 1) if keys[-1] - keys[0] + 1 == len(keys) else keys.astype(np.intp)

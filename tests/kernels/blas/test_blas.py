@@ -1,75 +1,101 @@
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_info, threadpool_limits
 
-from attnbench import InputError, Mask, Problem, Tensors
+from attnbench import InputError, Mask, Problem
 from attnbench.errors import TooLargeError
-from attnbench.kernels.blas.dense import NUMPY_DENSE
+from attnbench.kernels.blas.dense import NUMPY_DENSE, DenseKernel
 from attnbench.kernels.blas.flash import NUMPY_FLASH
+from attnbench.kernels.protocol import why_unsupported
 from attnbench.problem.dtypes import DTYPES
+from attnbench.stages import record_stages
+from tests.kernels.reference import assert_right, check, fill_forward_results, make_tensors, problems
 
-TOLERANCE = {"fp64": 1e-12, "fp32": 2e-5, "fp16": 4e-3, "bf16": 3e-2}
-
-
-def reference(q, k, v, keep, scale):
-    out = np.zeros((*q.shape[:3], v.shape[3]))
-    for item, head, row in np.ndindex(q.shape[:3]):
-        keys, kv_head = np.flatnonzero(keep[item, head, row]), head * k.shape[1] // q.shape[1]
-        if len(keys):
-            weights = np.exp(scale * k[item, kv_head, keys].astype(float) @ q[item, head, row].astype(float))
-            out[item, head, row] = weights @ v[item, kv_head, keys].astype(float) / weights.sum()
-    return out
+FLASH_TUNINGS = st.sampled_from([{}, {"rows": 3, "keys": 5}, {"rows": 16}])
 
 
 def plain_problem(mask, dtype="fp32", heads=1):
     return Problem((mask,), 1, heads, heads, 64, 64, DTYPES[dtype], 0.125, 2)
 
 
+def causal_problem(n, heads=1):
+    return plain_problem(Mask.from_ranges((n, n), 0, np.arange(n) + 1), heads=heads)
+
+
 @settings(max_examples=120, deadline=None, derandomize=True)
-@given(
-    kernel=st.sampled_from(
-        [(NUMPY_DENSE, {}), (NUMPY_FLASH, {}), (NUMPY_FLASH, {"rows": 3, "keys": 5}), (NUMPY_FLASH, {"rows": 16})]
-    ),
-    sizes=st.tuples(*(st.integers(1, most) for most in (3, 3, 3, 40, 90, 9, 9, 3))),
-    density=st.sampled_from([0.02, 0.3, 1]),
-    dtype=st.sampled_from(list(TOLERANCE)),
-    mask_per_head=st.booleans(),
-    padding=st.sampled_from([None, 0.3, 0.99]),
-    seed=st.integers(0, 99),
-)
-def test_matches_the_formula_whatever_idle_keys_hold(kernel, sizes, density, dtype, mask_per_head, padding, seed):
-    (kernel, tuning), (batch, kv_heads, group, m, n, d, dv, threads) = kernel, sizes
-    rng, heads, stored = np.random.default_rng(seed), kv_heads * group, DTYPES[dtype].stored
-    masks = rng.random((heads if mask_per_head else 1, m, n)) < density
-    padded = None if padding is None else rng.random((batch, n)) < padding
-    keep = np.broadcast_to(masks if padded is None else masks & ~padded[:, None, None], (batch, heads, m, n))
-    shapes = (m, heads, d), (n, kv_heads, d), (n, kv_heads, dv), (m, heads, dv)
-    q, k, v, out = (rng.standard_normal((batch, *shape)).astype(stored).swapaxes(1, 2) for shape in shapes)
-    idle = ~keep.reshape(batch, kv_heads, -1, n).any(axis=2)
-    k[idle] = v[idle] = out[...] = np.nan
-    problem = Problem(
-        tuple(map(Mask.from_dense, masks)), batch, heads, kv_heads, d, dv, DTYPES[dtype], 0.4, threads, padded, "bshd"
-    )
-    got = kernel.prepare(problem, Tensors(q, k, v, out), **tuning).call()
-    assert got is out
-    np.testing.assert_allclose(got.astype(float), reference(q, k, v, keep, 0.4), rtol=0, atol=TOLERANCE[dtype])
+@given(problem=problems(NUMPY_DENSE.features), heads_at_once=st.sampled_from([1, 2, 4, 7, 100]))
+def test_dense_matches_the_formula(problem, heads_at_once):
+    kernel = DenseKernel()
+    kernel.scores_at_once = heads_at_once * problem.m * problem.n
+    check(kernel, problem)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(problem=problems(NUMPY_FLASH.features), tuning=FLASH_TUNINGS)
+def test_flash_matches_the_formula(problem, tuning):
+    check(NUMPY_FLASH, problem, **tuning)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kernel", [NUMPY_DENSE, NUMPY_FLASH], ids=lambda kernel: kernel.name)
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(data=st.data(), spoilt=st.sampled_from([("q", np.nan), ("k", np.nan), ("v", np.nan), ("v", np.inf)]))
+def test_nan_reaches_only_the_rows_that_attend_to_it(kernel, data, spoilt):
+    problem, (name, value) = data.draw(problems(kernel.features)), spoilt
+    tensors = make_tensors(problem)
+    getattr(tensors, name)[:, :, 1::9] = value
+    if problem.backward:
+        fill_forward_results(problem, tensors)
+    tuning = data.draw(FLASH_TUNINGS) if kernel.tunables else {}
+    assert_right(problem, tensors, kernel.prepare(problem, tensors, **tuning).call())
+
+
+def test_dense_marks_its_stages():
+    problem = causal_problem(9)
+    call = NUMPY_DENSE.prepare(problem, make_tensors(problem)).call
+    with record_stages() as seconds:
+        call()
+    assert list(seconds) == ["scores", "softmax", "values"]
 
 
 @pytest.mark.parametrize("heads", [1, 3, 4])
 def test_flash_shares_work_between_threads(heads):
-    mask = Mask.from_ranges((700, 700), 0, np.arange(700) + 1)
-    q, k, v, out = np.random.default_rng(0).standard_normal((4, 1, heads, 700, 64), np.float32)
-    NUMPY_FLASH.prepare(plain_problem(mask, heads=heads), Tensors(q, k, v, out)).call()
-    keep = np.broadcast_to(np.tri(700, dtype=bool), (1, heads, 700, 700))
-    np.testing.assert_allclose(out, reference(q, k, v, keep, 0.125), atol=2e-5)
+    check(NUMPY_FLASH, causal_problem(520, heads))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_prepared_flash_call_works_in_a_forked_child():
+    problem = causal_problem(600, heads=2)
+    call = NUMPY_FLASH.prepare(problem, make_tensors(problem)).call
+    first = call().copy()
+    child = multiprocessing.get_context("fork").Process(target=lambda: np.testing.assert_array_equal(call(), first))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_concurrent_calls_leave_the_blas_thread_count_alone():
+    problem = replace(causal_problem(128), threads=1)
+    calls = [kernel.prepare(problem, make_tensors(problem)).call for kernel in (NUMPY_DENSE, NUMPY_FLASH) * 2]
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(len(calls)) as pool:
+        before = threadpool_info()
+        for _ in range(10):
+            list(pool.map(lambda call: [call() for _ in range(5)], calls))
+            assert threadpool_info() == before
 
 
 @pytest.mark.parametrize("kernel", [NUMPY_DENSE, NUMPY_FLASH])
 def test_declines_int8_and_work_of_minutes(kernel):
     small, large = Mask.from_ranges((512, 512), 0, 512), Mask.from_ranges((16384, 16384), 0, 16384)
-    assert "int8" in kernel.unsupported(plain_problem(small, "int8"))
-    assert kernel.unsupported(plain_problem(small)) is kernel.impractical(plain_problem(small)) is None
+    assert "takes only" in why_unsupported(kernel, plain_problem(small, "int8"))
+    assert why_unsupported(kernel, plain_problem(small)) is kernel.impractical(plain_problem(small)) is None
     assert "minutes" in kernel.impractical(plain_problem(large, heads=64))
 
 
@@ -79,10 +105,10 @@ def test_only_dense_needs_memory_for_every_score():
     assert NUMPY_FLASH.impractical(problem) is None
     assert "TB of memory" in NUMPY_DENSE.impractical(problem)
     with pytest.raises(TooLargeError):
-        NUMPY_DENSE.prepare(problem, None)
+        NUMPY_DENSE.plan(problem)
 
 
 @pytest.mark.parametrize("rows", [0, -4, 2.5, "many", True])
 def test_flash_refuses_a_bad_tile(rows):
     with pytest.raises(InputError, match="rows must be a whole number"):
-        NUMPY_FLASH.prepare(plain_problem(Mask.from_ranges((4, 4), 0, 4)), None, rows=rows)
+        NUMPY_FLASH.plan(causal_problem(4), rows=rows)

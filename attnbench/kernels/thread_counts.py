@@ -1,0 +1,41 @@
+"""Changing a library's thread count for the length of one call.
+
+The count belongs to the whole process. So such calls take turns, or one would restore the count that another had set.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
+
+from threadpoolctl import ThreadpoolController
+
+_turn = threading.RLock()
+# A fork waits for its turn too, so that the child inherits neither a held lock nor a changed count.
+os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
+
+
+@contextmanager
+def blas_threads(count: int) -> Iterator[None]:
+    with _turn, _blas_libraries().limit(limits=count):
+        yield
+
+
+@contextmanager
+def torch_threads(torch: ModuleType, count: int) -> Iterator[None]:
+    with _turn:
+        if (before := torch.get_num_threads()) == count:
+            yield
+            return
+        torch.set_num_threads(count)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+@cache
+def _blas_libraries() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")  # the search takes milliseconds
