@@ -141,7 +141,7 @@ def reference(problem, tensors):
 
 
 def assert_right(problem, tensors, returned):
-    """`returned` is what the kernel's call gave. What the formula leaves finite must match, and the rest must not be."""
+    """`returned` is what the kernel's call gave. It must be finite exactly where the formula is, and match there."""
     on_host = converted(tensors, _on_host)
     if not isinstance(returned, dict):
         returned = {} if returned is None else {"out": returned}
