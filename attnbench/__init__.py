@@ -12,9 +12,10 @@ _HOMES = {
     "Problem": "problem.problem",
     "Quantised": "problem.quantise",
     "Tensors": "problem.tensors",
-    "attention": "api",
+    "attention": "api.functions",
+    "attention_backward": "api.functions",
     "load_mask": "masks.load",
-    "prepare": "api",
+    "prepare": "api.functions",
     "quantise": "problem.quantise",
     "run": "bench.run",
 }

@@ -1,0 +1,1 @@
+"""The Python API: the kernels on the caller's own arrays and tensors."""

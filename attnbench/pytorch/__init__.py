@@ -1,0 +1,1 @@
+"""attnbench inside PyTorch models."""
