@@ -1,38 +1,55 @@
-"""Set-up time by stage ("read", "build", "plan", "compile"), gathered from wherever the work happens."""
+"""Time by stage, gathered from wherever the work happens: "plan" and "compile" in set-up, or a kernel's own marks."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from time import perf_counter
+from typing import NamedTuple
 
-_open: ContextVar[tuple[dict[str, float], str | None] | None] = ContextVar("stage", default=None)
+Watcher = Callable[[str], AbstractContextManager[object]]
+
+
+class _Recording(NamedTuple):
+    seconds: dict[str, float]
+    watcher: Watcher
+    stage: str | None = None  # the innermost one that is open
+
+
+_recording: ContextVar[_Recording | None] = ContextVar("stage", default=None)
+_UNRECORDED = nullcontext()
 
 
 @contextmanager
-def record_stages() -> Iterator[dict[str, float]]:
-    """Yield the seconds spent in each stage inside the block."""
+def record_stages(watcher: Watcher = nullcontext) -> Iterator[dict[str, float]]:
+    """Yield the seconds spent in each stage inside the block. Each stage runs inside `watcher(its name)`."""
     seconds: dict[str, float] = defaultdict(float)
-    token = _open.set((seconds, None))
+    token = _recording.set(_Recording(seconds, watcher))
     try:
         yield seconds
     finally:
-        _open.reset(token)
+        _recording.reset(token)
+
+
+def is_recording() -> bool:
+    return _recording.get() is not None
+
+
+def stage(name: str) -> AbstractContextManager[None]:
+    """Charge the block to `name`. A stage inside another is not charged to the outer one as well."""
+    recording = _recording.get()
+    return _UNRECORDED if recording is None else _charge(name, recording)
 
 
 @contextmanager
-def stage(name: str) -> Iterator[None]:
-    """Charge the block to `name`. A stage inside another is not charged to the outer one as well."""
-    if (current := _open.get()) is None:
-        yield
-        return
-    seconds, outer = current
-    token, start = _open.set((seconds, name)), perf_counter()
+def _charge(name: str, outer: _Recording) -> Iterator[None]:
+    token, start = _recording.set(outer._replace(stage=name)), perf_counter()
     try:
-        yield
+        with outer.watcher(name):
+            yield
     finally:
         elapsed = perf_counter() - start
-        _open.reset(token)
-        seconds[name] += elapsed
-        if outer is not None:
-            seconds[outer] -= elapsed
+        _recording.reset(token)
+        outer.seconds[name] += elapsed
+        if outer.stage is not None:
+            outer.seconds[outer.stage] -= elapsed

@@ -50,6 +50,10 @@ class Kernel:
         """Why the kernel is left out unless named: it would take minutes, or too much memory."""
         return None
 
+    def threads_used(self, problem: Problem) -> int:
+        """The count to record, where a library under the kernel cannot be held to the problem's."""
+        return problem.threads
+
     def source_digest(self) -> str:
         """A hash that changes whenever the kernel's source, its binary or a library under it does."""
         from attnbench.kernels.digest import class_digest
