@@ -1,17 +1,31 @@
 """Numba, set up once: cached on disk, free of the GIL, and with its time charged to the "compile" stage."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from threading import get_ident
 from typing import Any
 
 import numba
 from numba.core import event
+from numba.core.ccallback import CFunc
 
+from attnbench.kernels.code_cache import CodeCache
 from attnbench.stages import stage
 
-# Numba's disk cache watches only the file that defines a function, and two processes that add different signatures of
-# one function at once can swap them. So: call jitted code of the same file only, and always with the same types.
-jit = numba.njit(cache=True, nogil=True, error_model="numpy")
+
+def jit(function: Callable[..., Any]) -> Any:
+    """`numba.njit` with attnbench's disk cache."""
+    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled._cache = CodeCache(function)
+    return compiled
+
+
+def c_function(function: Callable[..., Any], signature: Any) -> Any:
+    """`numba.cfunc` with attnbench's disk cache."""
+    compiled = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
+    compiled._cache = CodeCache(function)
+    compiled.compile()
+    return compiled
 
 
 class _ChargeCompilation(event.Listener):
