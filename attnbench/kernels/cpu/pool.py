@@ -8,21 +8,26 @@ GIL, so a slow or late thread delays nobody.
 import atexit
 import os
 import threading
+from time import CLOCK_MONOTONIC
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from attnbench.kernels.cpu.simd import I8, I64
+from attnbench.affinity import allowed_cpus
+from attnbench.kernels.cpu.simd import I8, I32, I64
 from attnbench.kernels.jit import jit
 from attnbench.memory import aligned_empty
 
 # Places on the board. The two counters have cache lines of their own.
 _LEFT, _DONE, _FUNCTION, _ARGUMENTS, _JOBS, _THREADS, _SCRATCH, _SCRATCH_SIZE = 0, 16, *range(32, 38)
 _IDLE_SPINS = 1500  # about half a millisecond: bridges calls in a loop, and is over before the next kernel is timed
+_SPELL_NANOSECONDS = 300_000_000  # a long call returns to Python this often, which is when signals are handled
 _PAGE = 4096
 
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
@@ -64,29 +69,61 @@ def _call_job(_: Any, function: Any, arguments: Any, index: Any, scratch: Any) -
     return types.none(*[types.int64] * 4), lower
 
 
+@intrinsic
+def _take_all(_: Any, board: Any, place: Any) -> Any:
+    """Set a counter to zero, and give what it was."""
+    return types.int64(board, types.int64), lambda *a: a[1].atomic_rmw("xchg", _place(*a), I64(0), "acq_rel")
+
+
+@intrinsic
+def _nanoseconds(_: Any) -> Any:
+    def lower(context: Any, builder: Any, *_: Any) -> Any:
+        time = cgutils.alloca_once(builder, ir.LiteralStructType([I64, I64]))
+        clock = cgutils.get_or_insert_function(builder.module, ir.FunctionType(I32, [I32, time.type]), "clock_gettime")
+        builder.call(clock, [I32(CLOCK_MONOTONIC), time])
+        seconds, nanoseconds = cgutils.unpack_tuple(builder, builder.load(time), 2)
+        return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
+
+    return types.int64(), lower
+
+
+@numba.njit(inline="always")
+def _take_job(board: NDArray[np.int64], thread: int) -> bool:
+    left = _read(board, _LEFT)
+    if left == 0 or thread >= _read(board, _THREADS):
+        _yield_core()
+    elif _count_down(board, _LEFT, left):  # from here until _DONE counts this job, the board cannot change
+        scratch = board[_SCRATCH] + thread * board[_SCRATCH_SIZE]
+        _call_job(board[_FUNCTION], board[_ARGUMENTS], board[_JOBS] - left, scratch)
+        _add(board, _DONE, 1)
+        return True
+    return False
+
+
 @jit
-def _work(board: NDArray[np.int64], thread: int, function: int, arguments: int, jobs: int, threads: int) -> None:
-    """Thread 0 posts the jobs and returns when all are done. The others return after a spell with nothing to do."""
-    if thread == 0:
-        board[_FUNCTION], board[_ARGUMENTS], board[_JOBS], board[_THREADS], board[_DONE] = (
-            function,
-            arguments,
-            jobs,
-            threads,
-            0,
-        )
-        _add(board, _LEFT, jobs)
+def _lead(
+    board: NDArray[np.int64], scratch: NDArray[np.uint8], function: int, arguments: int, jobs: int, left: int, team: int
+) -> int:
+    """Post the last `left` jobs and work on them for one spell. Returns how many were not started.
+
+    No job is running when this returns, so whatever Python then does, such as raise KeyboardInterrupt, is safe.
+    """
+    board[_SCRATCH], board[_SCRATCH_SIZE], board[_THREADS] = scratch.ctypes.data, scratch.shape[1], team
+    board[_FUNCTION], board[_ARGUMENTS], board[_JOBS], board[_DONE] = function, arguments, jobs, 0
+    _add(board, _LEFT, left)
+    deadline, withdrawn = _nanoseconds() + _SPELL_NANOSECONDS, 0
+    while _read(board, _DONE) < left - withdrawn:
+        if _take_job(board, 0) and _nanoseconds() > deadline:
+            withdrawn += _take_all(board, _LEFT)
+    return withdrawn
+
+
+@jit
+def _help(board: NDArray[np.int64], thread: int) -> None:
+    """Returns after a while with nothing to do."""
     idle = 0
-    while _read(board, _DONE) < jobs if thread == 0 else idle < _IDLE_SPINS:
-        left = _read(board, _LEFT)
-        if left == 0 or thread >= _read(board, _THREADS):
-            idle += 1
-            _yield_core()
-        elif _count_down(board, _LEFT, left):  # from here until _DONE counts this job, the board cannot change
-            scratch = board[_SCRATCH] + thread * board[_SCRATCH_SIZE]
-            _call_job(board[_FUNCTION], board[_ARGUMENTS], board[_JOBS] - left, scratch)
-            _add(board, _DONE, 1)
-            idle = 0
+    while idle < _IDLE_SPINS:
+        idle = 0 if _take_job(board, thread) else idle + 1
 
 
 class _Pool:
@@ -94,34 +131,40 @@ class _Pool:
         self.turn = threading.Lock()
         self.board = aligned_empty((40,), np.int64)
         self.board[:] = 0
-        self.scratch, self.scratch_size = np.empty(0, np.uint8), 0
+        self.scratch = np.empty((0, 0), np.uint8)  # a row for each thread
         self.workers: list[tuple[threading.Thread, threading.Lock]] = []
         self.closed = False
 
     def run(self, function: int, arguments: int, jobs: int, threads: int, scratch_size: int) -> None:
-        with self.turn:
-            if threads > len(self.workers) + 1 or scratch_size > self.scratch_size:
-                self._grow(threads, scratch_size)
-            for _, bell in self.workers[: threads - 1]:
-                if bell.locked():
-                    bell.release()
-            _work(self.board, 0, function, arguments, jobs, threads)
+        left = jobs
+        while left:
+            with self.turn:
+                if threads > len(self.workers) + 1 or scratch_size >= self.scratch.shape[1]:
+                    self._grow(threads, scratch_size)
+                for _, bell in self.workers[: threads - 1]:
+                    if bell.locked():
+                        bell.release()
+                left = _lead(self.board, self.scratch, function, arguments, jobs, left, threads)
 
     def _grow(self, threads: int, scratch_size: int) -> None:
-        # Scratch comes first: a worker that exists may be spinning, and must never find a job without it.
-        size = max(self.scratch_size, -(-scratch_size // _PAGE) * _PAGE)
-        self.scratch = aligned_empty((max(threads, len(self.workers) + 1), size), np.uint8, _PAGE)
-        self.scratch[:] = 0  # unused lanes are computed too, and stray subnormals there would be slow
-        self.board[_SCRATCH], self.board[_SCRATCH_SIZE], self.scratch_size = self.scratch.ctypes.data, size, size
+        """KeyboardInterrupt may stop this at any line, so a worker is listed only once it has scratch and runs."""
+        size = max(self.scratch.shape[1], (scratch_size // _PAGE + 1) * _PAGE)
+        scratch = aligned_empty((max(threads, len(self.workers) + 1), size), np.uint8, _PAGE)
+        scratch[:] = 0  # unused lanes are computed too, and stray subnormals there would be slow
+        self.scratch = scratch
         while len(self.workers) + 1 < threads and not self.closed:
-            bell = threading.Lock()
+            # Compiled here, since a fork must not find a worker holding the compiler's lock.
+            _help.compile((numba.typeof(self.board), types.int64))
+            (bell := threading.Lock()).acquire()
             worker = threading.Thread(target=self._serve, args=(len(self.workers) + 1, bell), daemon=True)
             worker.start()
             self.workers.append((worker, bell))
+            if hasattr(os, "sched_setaffinity") and (cpus := allowed_cpus()) != os.sched_getaffinity(0):
+                os.sched_setaffinity(worker.native_id or 0, cpus)
 
     def _serve(self, thread: int, bell: threading.Lock) -> None:
         while bell.acquire() and not self.closed:
-            _work(self.board, thread, 0, 0, 0, 0)
+            _help(self.board, thread)
 
     def close(self) -> None:
         """A worker that still spins when the interpreter frees its code would crash the process."""
@@ -139,5 +182,8 @@ os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
 def run_jobs(function: int, arguments: int, jobs: int, threads: int, scratch_size: int) -> None:
-    """Call a compiled job for each index below `jobs`, in rising order. Each thread has `scratch_size` bytes."""
+    """Call a compiled job for each index below `jobs`, in rising order.
+
+    Each job has `scratch_size` bytes, in which nothing lasts until the next. Ctrl-C waits for running jobs.
+    """
     _pool.run(function, arguments, jobs, min(threads, jobs), scratch_size)
