@@ -1,5 +1,6 @@
-"""The block of memory through which Python hands a problem and a plan to a compiled job."""
+"""The block of memory through which Python hands a problem and a plan to a compiled job. Zero always means "off"."""
 
+import ctypes
 import math
 import struct
 from typing import Any, NamedTuple
@@ -16,12 +17,22 @@ from attnbench.problem.tensors import Tensors
 _TENSORS = ["q", "k", "v", "out"]  # addresses
 _STRIDES = [f"{name}_{axis}" for name in _TENSORS for axis in ("batch", "head", "row", "channel")]  # in bytes
 _SCALES = ["score_scale", "out_scale"]
-_OF_CALL = [*_STRIDES, "padding", "partials", *_SCALES]
+_OF_CALL = [
+    "spoiled",  # a job sets it if NaN or infinity may have crossed the mask
+    *_TENSORS,
+    *_STRIDES,
+    "padding",
+    "partials",
+    "terms",
+    *_SCALES,
+]
 # The addresses of a plan's arrays. Each job describes those that it uses.
 _PLAN_ARRAYS = [
+    "items",
     "heads",
     "bounds",
     "rows",
+    "ranks",
     "slots",
     "offsets",
     "keys",
@@ -32,35 +43,50 @@ _PLAN_ARRAYS = [
     "fetch",
     "buffers",
 ]
-_SIZES = ["n", "d", "dv", "group", "head_count", "together", "parts", "partial_count", "partial_size", "prefetch"]
-_RECORD = numba.from_dtype(
-    np.dtype([(name, "f8" if name in _SCALES else "i8") for name in _TENSORS + _OF_CALL + _PLAN_ARRAYS + _SIZES])
-)
-_pack_tensors = struct.Struct("4q").pack
+_SIZES = [
+    "n",
+    "d",
+    "dv",
+    "group",
+    "fold",
+    "head_count",
+    "together",
+    "parts",
+    "partial_count",
+    "partial_size",
+    "prefetch",
+]
+ARGUMENTS = np.dtype([(name, "f8" if name in _SCALES else "i8") for name in _OF_CALL + _PLAN_ARRAYS + _SIZES])
+_RECORD = numba.from_dtype(ARGUMENTS)
 _pack_call = struct.Struct("".join("d" if name in _SCALES else "q" for name in _OF_CALL)).pack
+_read_pointer = ctypes.c_ssize_t.from_address
+_LOG2_E = 1 / math.log(2)
 
 
-def tensor_fields(q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], out: NDArray[Any]) -> bytes:
+def address_of(array: NDArray[Any] | None) -> int:
+    """`array.ctypes.data` in a fifth of the time. NumPy's C interface fixes where an array keeps its address."""
+    return 0 if array is None else _read_pointer(id(array) + object.__basicsize__).value
+
+
+def call_fields(tensors: Tensors, padding: int, partials: int, terms: int, scale: float) -> bytes:
     """The start of the block."""
-    return _pack_tensors(q.ctypes.data, k.ctypes.data, v.ctypes.data, out.ctypes.data)
-
-
-def call_fields(tensors: Tensors, padding: NDArray[Any] | None, partials: NDArray[Any] | None, scale: float) -> bytes:
-    """The next part: what a call has besides its plan and the tensors' addresses."""
-    q, k, v, out, scales = tensors
+    q, k, v, out, scales = tensors.q, tensors.k, tensors.v, tensors.out, tensors.scales
     return _pack_call(
-        *(*q.strides, *k.strides, *v.strides, *out.strides),
-        0 if padding is None else padding.ctypes.data,
-        0 if partials is None else partials.ctypes.data,
-        scale * scales.q * scales.k / math.log(2),
-        scales.v / scales.out,
+        *(0, address_of(q), address_of(k), address_of(v), address_of(out)),
+        *(q.strides + k.strides + v.strides + out.strides),
+        *(padding, partials, terms, scale * scales.q * scales.k * _LOG2_E, scales.v / scales.out),
     )
 
 
 def plan_fields(arrays: dict[str, NDArray[Any]], **sizes: int) -> bytes:
     """The rest of the block."""
-    addresses = [arrays[name].ctypes.data if name in arrays else 0 for name in _PLAN_ARRAYS]
+    addresses = [address_of(arrays.get(name)) for name in _PLAN_ARRAYS]
     return np.array([*addresses, *(sizes[name] for name in _SIZES)], np.int64).tobytes()
+
+
+def fold_bits(heads: int) -> int:
+    """Where heads share a window, a plan's row is `row << fold | head`, and `fold` is this."""
+    return (heads - 1).bit_length()
 
 
 @intrinsic
@@ -70,9 +96,11 @@ def arguments_at(_: Any, address: Any) -> Any:
     )
 
 
-class Share(NamedTuple):
+class Assignment(NamedTuple):
     """One job's head, as addresses, and the items of the plan that it takes."""
 
+    batch_item: int
+    head: int
     q: int
     k: int
     v: int
@@ -84,13 +112,20 @@ class Share(NamedTuple):
 
 
 @inline
-def share_of(args: Any, job: int) -> Share:
-    """Jobs go head by head, but `together` heads that read the same K and V take each part in turn."""
+def assignment_of(args: Any, job: int) -> Assignment:
+    """Jobs go head by head, but `together` heads that read the same K and V take each part in turn.
+
+    The heads are `heads[:head_count]` of each batch item in `items` or, without those arrays, all of them in order.
+    """
     part = job // args.together % args.parts
     unit = job // (args.together * args.parts) * args.together + job % args.together
-    item, head = unit // args.head_count, pointer(args.heads, np.int64)[unit % args.head_count]
+    item, head = unit // args.head_count, unit % args.head_count
+    item = pointer(args.items, np.int64)[item] if args.items else item
+    head = pointer(args.heads, np.int64)[head] if args.heads else head
     kv_head, bounds = head // args.group, pointer(args.bounds, np.int64)
-    return Share(
+    return Assignment(
+        item,
+        head,
         args.q + item * args.q_batch + head * args.q_head,
         args.k + item * args.k_batch + kv_head * args.k_head,
         args.v + item * args.v_batch + kv_head * args.v_head,
@@ -100,3 +135,18 @@ def share_of(args: Any, job: int) -> Share:
         bounds[part],
         bounds[part + 1],
     )
+
+
+@inline
+def row_offset(args: Any, row: int, head_stride: int, row_stride: int) -> int:
+    return (row >> args.fold) * row_stride + (row & ((1 << args.fold) - 1)) * head_stride
+
+
+@inline
+def q_row_at(args: Any, task: Assignment, row: int) -> int:
+    return task.q + row_offset(args, row, args.q_head, args.q_row)
+
+
+@inline
+def out_row_at(args: Any, task: Assignment, row: int) -> int:
+    return task.out + row_offset(args, row, args.out_head, args.out_row)

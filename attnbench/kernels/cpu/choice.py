@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from attnbench.kernels.cpu.costs import Locality, RowCosts, TileCosts, heights, row_costs, tile_costs
-from attnbench.kernels.cpu.schedule import Schedule, Work, assemble
+from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.plan.division import divide, loose_entries
 from attnbench.kernels.plan.spans import find_spans, sum_over_rows
 from attnbench.kernels.plan.windows import plan_windows, sample_windows
@@ -15,16 +15,16 @@ _MIXING_GAIN = 1.15  # a mix has more stages to wait for, so it must promise thi
 _PLACES = 32
 
 
-def row_schedule(mask: Mask, work: Work) -> Schedule:
-    return assemble(work, None, (np.arange(mask.shape[0]), *mask.csr()))
+def choose_rows(mask: Mask, work: Work) -> Parts:
+    return Parts(None, (np.arange(mask.shape[0]), *mask.csr()))
 
 
-def tile_schedule(mask: Mask, work: Work, height: int | None) -> Schedule:
+def choose_tiles(mask: Mask, work: Work, height: int | None = None) -> Parts:
     height = height or min(heights(work.variant), key=lambda height: _cost_of_tiles(mask, work, height))
-    return assemble(work, plan_windows(mask, height), None)
+    return Parts(plan_windows(mask, height), None)
 
 
-def best_schedule(mask: Mask, work: Work) -> Schedule:
+def choose_best(mask: Mask, work: Work) -> Parts:
     m = mask.shape[0]
     by_rows = row_costs(work.variant, work.d, work.dv, mask.cached("locality", lambda: _locality(mask)))
     # What tiles leave over is scattered, however local the whole mask is.
@@ -40,15 +40,15 @@ def best_schedule(mask: Mask, work: Work) -> Schedule:
             options = (_cost_of_tiles(mask, work, tried), tried, False), (float(mixed), tried, True)
             cost, height, mix = min((cost, height, mix), *options)
     if not height:
-        return row_schedule(mask, work)
+        return choose_rows(mask, work)
 
     windows = plan_windows(mask, height)
     if not mix and windows.fill > 0.9 * sample_windows(mask, height).fill:  # the sample was right
-        return assemble(work, windows, None)
+        return Parts(windows, None)
     division = divide(windows, *_tile_costs(work, height), *leftover)
     if _MIXING_GAIN * division.costs.sum() > cost_of_rows:
-        return row_schedule(mask, work)
-    return assemble(work, division.tiled(windows), loose_entries(windows, division))
+        return choose_rows(mask, work)
+    return Parts(division.tiled(windows), loose_entries(windows, division))
 
 
 def _locality(mask: Mask) -> Locality:

@@ -1,4 +1,4 @@
-"""`auto`, `numba-tile` and `numba-rows`: the same machinery under three schedules."""
+"""`auto`, `numba-tile` and `numba-rows`: the same machinery under three ways to divide a mask."""
 
 from abc import abstractmethod
 from functools import partial
@@ -6,67 +6,35 @@ from typing import Any
 
 from attnbench.errors import InputError
 from attnbench.kernels.cpu import choice
-from attnbench.kernels.cpu.arguments import tensor_fields
 from attnbench.kernels.cpu.costs import heights, row_costs
-from attnbench.kernels.cpu.launch import Program
-from attnbench.kernels.cpu.schedule import Schedule, Work
+from attnbench.kernels.cpu.launch import plan_forward
+from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.cpu.variant import variant_for
-from attnbench.kernels.plan.groups import fold_groups
-from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Kernel, Prepared
+from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Kernel, Plan
 from attnbench.masks.mask import Mask
 from attnbench.memory import available_memory, format_bytes
 from attnbench.problem.problem import Problem
-from attnbench.problem.tensors import Tensors
-from attnbench.stages import stage
 
 _CYCLES_A_SECOND = 3e9
 
 
 class _NumbaKernel(Kernel):
+    features = ("item_masks",)
+    libraries = ("numba", "llvmlite")
+
     @abstractmethod
-    def schedule(self, mask: Mask, work: Work, **tuning: Any) -> Schedule: ...
+    def choose(self, mask: Mask, work: Work, **tuning: Any) -> Parts: ...
 
-    def prepare(self, problem: Problem, tensors: Tensors, **tuning: Any) -> Prepared:
-        out = tensors.out
-        problem, tensors = fold_groups(problem, tensors)
-        sizes = (
-            problem.dtype.name,
-            problem.d,
-            problem.dv,
-            problem.batch,
-            problem.heads,
-            problem.kv_heads,
-            problem.threads,
-        )
-        programs = [
-            mask.cached(
-                (self.name, sizes, *heads, *tuning.items()), partial(self._program, problem, mask, heads, tuning)
-            )
-            for mask, heads in problem.heads_by_mask.items()
-        ]
-        runs, addresses = [program.bind(problem, tensors) for program in programs], tensor_fields(*tensors[:4])
-
-        def call(_keep_alive: Tensors = tensors) -> Any:
-            for run in runs:
-                run(addresses)
-            return out
-
-        if len(programs) > 1:
-            return Prepared(call, "a plan for each mask")
-        return Prepared(call, programs[0].detail)
-
-    def _program(self, problem: Problem, mask: Mask, heads: list[int], tuning: dict[str, Any]) -> Program:
-        work = Work(variant_for(problem.dtype.name), problem.d, problem.dv, problem.batch * len(heads), problem.threads)
-        with stage("plan"):
-            return Program(self.schedule(mask, work, **tuning), work, problem, heads)
+    def plan(self, problem: Problem, **tuning: Any) -> Plan:
+        return plan_forward(problem, partial(self.choose, **tuning), (self.name, repr(tuning)))
 
 
 class _Auto(_NumbaKernel):
     name = "auto"
     summary = "picks tiles, rows or both from the mask's structure"
 
-    def schedule(self, mask: Mask, work: Work, **tuning: Any) -> Schedule:
-        return choice.best_schedule(mask, work)
+    def choose(self, mask: Mask, work: Work, **tuning: Any) -> Parts:
+        return choice.choose_best(mask, work)
 
 
 class _Tile(_NumbaKernel):
@@ -74,11 +42,11 @@ class _Tile(_NumbaKernel):
     summary = "fused, over windows of similar rows"
     tunables = ("tile",)
 
-    def schedule(self, mask: Mask, work: Work, **tuning: Any) -> Schedule:
+    def choose(self, mask: Mask, work: Work, **tuning: Any) -> Parts:
         height, allowed = tuning.get("tile"), heights(work.variant)
         if height is not None and height not in allowed:
             raise InputError(f"tile must be one of {allowed} for {work.variant.dtype} on this CPU, not {height!r}")
-        return choice.tile_schedule(mask, work, height and int(height))
+        return choice.choose_tiles(mask, work, height and int(height))
 
 
 class _Rows(_NumbaKernel):
@@ -93,8 +61,8 @@ class _Rows(_NumbaKernel):
         seconds = cycles / (_CYCLES_A_SECOND * problem.threads)
         return "it would take minutes on this many entries" if seconds > LONGEST_CALL_SECONDS else None
 
-    def schedule(self, mask: Mask, work: Work, **tuning: Any) -> Schedule:
-        return choice.row_schedule(mask, work)
+    def choose(self, mask: Mask, work: Work, **tuning: Any) -> Parts:
+        return choice.choose_rows(mask, work)
 
 
 AUTO, TILE, ROWS = _Auto(), _Tile(), _Rows()

@@ -1,23 +1,30 @@
-"""Compiling a schedule, and running it on tensors."""
+"""Compiling a schedule for each mask of a problem, and binding them to tensors."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnbench.kernels.cpu.arguments import call_fields, plan_fields
+from attnbench.kernels.cpu.arguments import address_of, call_fields, fold_bits, plan_fields
 from attnbench.kernels.cpu.partials import partial_size
 from attnbench.kernels.cpu.pool import run_jobs
-from attnbench.kernels.cpu.schedule import Schedule, Stage, Work, job_bounds
+from attnbench.kernels.cpu.schedule import Parts, Stage, Work, assemble, job_bounds
 from attnbench.kernels.cpu.simd import CACHE_LINE
-from attnbench.kernels.cpu.variant import compile_job
+from attnbench.kernels.cpu.variant import compile_job, variant_for
+from attnbench.kernels.plan.groups import FEW_ROWS
+from attnbench.kernels.protocol import Plan, Prepared
+from attnbench.masks.mask import Mask
 from attnbench.memory import aligned_empty, require_memory
-from attnbench.problem.problem import Problem
+from attnbench.problem.problem import HeadGroup, Problem
 from attnbench.problem.tensors import Tensors
+from attnbench.stages import stage
 
 _LEAST_SHARED = 30_000  # cycles of work for each thread; waking one for less loses time
 _CACHED_BYTES = 1 << 20  # a problem whose K and V are smaller is never prefetched
+
+Choose = Callable[[Mask, Work], Parts]
 
 
 class _Launch(NamedTuple):
@@ -29,44 +36,72 @@ class _Launch(NamedTuple):
     arrays: dict[str, Any]  # `fields` holds only their addresses
 
 
-class Program:
-    """A compiled schedule for some heads of a problem. It holds no tensors, so it is kept with the mask."""
+class _Program(NamedTuple):
+    """The compiled schedule of one mask. It holds no tensors, so it is kept with the mask."""
 
-    def __init__(self, schedule: Schedule, work: Work, problem: Problem, heads: list[int]) -> None:
-        sizes = {
-            "n": problem.n,
-            "d": work.d,
-            "dv": work.dv,
-            "group": problem.group,
-            "head_count": len(heads),
-            "together": problem.group if len(heads) == problem.heads else 1,
-            "partial_count": schedule.partial_count,
-            "partial_size": partial_size(work.variant, work.dv),
-            "prefetch": work.units * problem.n * (work.d + work.dv) * work.variant.stored_bytes > _CACHED_BYTES,
-        }
-        self.detail = schedule.detail
-        self.partial_bytes = work.units * sizes["partial_count"] * sizes["partial_size"]
-        self._launches = [_compile(stage, work, heads, sizes) for stage in schedule.stages]
+    launches: list[_Launch]
+    partial_bytes: int
+    detail: str
 
-    def bind(self, problem: Problem, tensors: Tensors) -> Callable[[bytes], None]:
-        """A function that runs the program on the `tensor_fields` of any tensors with these strides."""
-        require_memory(self.partial_bytes, "joining the pieces of rows")
-        partials = aligned_empty((self.partial_bytes,), np.uint8) if self.partial_bytes else None
-        fields = call_fields(tensors, problem.key_padding, partials, problem.scale)
-        launches = [(launch, fields + launch.fields) for launch in self._launches]
 
-        def run(addresses: bytes, _keep_alive: Any = (problem.key_padding, partials)) -> None:
-            for launch, rest in launches:
-                block = array("q", addresses + rest)
+def plan_forward(problem: Problem, choose: Choose, choice: Hashable) -> Plan:
+    """`choice` tells this `choose` from others, among the plans that a mask keeps."""
+    sizes = choice, problem.dtype.name, problem.d, problem.dv, problem.heads, problem.kv_heads, problem.threads
+    programs = [
+        group.mask.cached((sizes, tuple(group.items), *group.heads), partial(_program, problem, group, choose))
+        for group in problem.mask_groups
+    ]
+    launches = [launch for program in programs for launch in program.launches]
+    partial_bytes = max(program.partial_bytes for program in programs)
+    require_memory(partial_bytes, "joining the pieces of rows")
+    detail = programs[0].detail if len(programs) == 1 else "a plan for each mask"
+
+    def bind(tensors: Tensors) -> Prepared:
+        partials = aligned_empty((partial_bytes,), np.uint8) if partial_bytes else None
+        fields = call_fields(tensors, address_of(problem.key_padding), address_of(partials), 0, problem.scale)
+        blocks = [(launch, array("q", fields + launch.fields)) for launch in launches]
+
+        def call(_keep_alive: Any = (problem, partials)) -> Any:
+            for launch, block in blocks:
                 run_jobs(launch.function, block.buffer_info()[0], launch.jobs, launch.threads, launch.scratch_size)
+            return tensors.out
 
-        return run
+        return Prepared(call, detail)
+
+    return bind
 
 
-def _compile(stage: Stage, work: Work, heads: list[int], sizes: dict[str, int]) -> _Launch:
+def _program(problem: Problem, group: HeadGroup, choose: Choose) -> _Program:
+    mask, heads, folded = group.mask, group.heads, 1
+    together = problem.group if len(heads) == problem.heads else 1
+    if together > 1 and problem.m < FEW_ROWS:  # as in decoding: the heads that share K and V become rows of one
+        heads, folded, together = heads[::together], together, 1
+        mask = mask.take_rows(np.repeat(np.arange(problem.m), folded))
+    variant, units = variant_for(problem.dtype.name), len(group.items) * len(heads)
+    work = Work(variant, problem.d, problem.dv, units, problem.threads, folded)
+    with stage("plan"):
+        schedule = assemble(work, choose(mask, work))
+    sizes = {
+        "n": problem.n,
+        "d": work.d,
+        "dv": work.dv,
+        "group": problem.group,
+        "fold": fold_bits(folded),
+        "head_count": len(heads),
+        "together": together,
+        "partial_count": schedule.partial_count,
+        "partial_size": partial_size(variant, work.dv),
+        "prefetch": units * problem.n * (work.d + work.dv) * variant.stored_bytes > _CACHED_BYTES,
+    }
+    whose = {"items": np.array(group.items, np.int64), "heads": np.array(heads, np.int64)}
+    launches = [_compile(stage, work, whose, sizes) for stage in schedule.stages]
+    return _Program(launches, units * sizes["partial_count"] * sizes["partial_size"], schedule.detail)
+
+
+def _compile(stage: Stage, work: Work, whose: dict[str, Any], sizes: dict[str, int]) -> _Launch:
     bounds = job_bounds(stage.costs, work)
     places = np.cumsum([0, *(-(-size // CACHE_LINE) * CACHE_LINE for size in stage.buffers)])
-    arrays = stage.arrays | {"heads": np.array(heads, np.int64), "bounds": bounds, "buffers": places}
+    arrays = stage.arrays | whose | {"bounds": bounds, "buffers": places}
     parts, threads = len(bounds) - 1, int(np.clip(stage.costs.sum() * work.units // _LEAST_SHARED, 1, work.threads))
     function, fields = compile_job(stage.job, stage.variant).address, plan_fields(arrays, parts=parts, **sizes)
     return _Launch(function, fields, work.units * parts, threads, int(places[-1]), arrays)

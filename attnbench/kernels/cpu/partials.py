@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from attnbench.kernels.cpu.arguments import arguments_at, share_of
-from attnbench.kernels.cpu.simd import Pointer, Value, fma, larger, loop, select, spread
+from attnbench.kernels.cpu.arguments import arguments_at, assignment_of, out_row_at
+from attnbench.kernels.cpu.simd import Pointer, Value, broadcast, fma, larger, loop, select
 from attnbench.kernels.cpu.variant import Variant, pointer, step
 from attnbench.kernels.cpu.vectors import exp2, row_chunks
 
@@ -32,7 +32,7 @@ def normaliser(variant: Variant, total: Value, out_scale: Value) -> Value:
 @step
 def absorb(variant: Variant, into: Pointer, other: Pointer, dv: Value) -> None:
     width, top = variant.width, larger(into[TOP], other[TOP])
-    own_weight, other_weight = (exp2(spread(partial[TOP] - top, width)) for partial in (into, other))
+    own_weight, other_weight = (exp2(broadcast(partial[TOP] - top, width)) for partial in (into, other))
     into[TOP], into[TOTAL] = top, fma(into[TOTAL], own_weight[0], other[TOTAL] * other_weight[0])
     for at in loop(width, dv + width, width):
         into[at] = fma(into.load(at, width), own_weight, other.load(at, width) * other_weight)
@@ -49,10 +49,10 @@ def finish(variant: Variant, partial: Pointer, out: Pointer, dv: Value, out_scal
 def merge_job(variant: Any, address: int, job: int, scratch: int) -> None:
     """Item i is row `rows[i]`, whose partials are `slots[offsets[i]:offsets[i + 1]]`, always joined in that order."""
     args = arguments_at(address)
-    share = share_of(args, job)
+    task = assignment_of(args, job)
     rows, slots, offsets = pointer(args.rows, np.int32), pointer(args.slots, np.int32), pointer(args.offsets, np.int64)
-    for item in range(share.first, share.end):
-        joined = share.partials + slots[offsets[item]] * args.partial_size
+    for item in range(task.first, task.end):
+        joined = task.partials + slots[offsets[item]] * args.partial_size
         for other in range(offsets[item] + 1, offsets[item + 1]):
-            absorb(variant, joined, share.partials + slots[other] * args.partial_size, args.dv)
-        finish(variant, joined, share.out + rows[item] * args.out_row, args.dv, args.out_scale)
+            absorb(variant, joined, task.partials + slots[other] * args.partial_size, args.dv)
+        finish(variant, joined, out_row_at(args, task, rows[item]), args.dv, args.out_scale)

@@ -78,7 +78,7 @@ def add_up(variant: Variant, products: Pointer, count: Value, scale: Value, scor
 
 
 @step
-def soften(variant: Variant, scores: Pointer, count: Value, weights: Pointer, top_out: Pointer) -> None:
+def softmax(variant: Variant, scores: Pointer, count: Value, weights: Pointer, top_out: Pointer) -> None:
     """One segment's weights against its own top score. Writes up to a vector past the last weight."""
     width = variant.width
     high = Variable(constant(variant.real, variant.lowest, width))
@@ -91,7 +91,7 @@ def soften(variant: Variant, scores: Pointer, count: Value, weights: Pointer, to
 
 
 @step
-def blend(
+def accumulate_values(
     variant: Variant,
     weights: Pointer,
     top: Pointer,

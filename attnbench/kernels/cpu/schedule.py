@@ -1,5 +1,6 @@
 """Turning a plan into stages of even jobs for the tile kernel, the row kernel and the merge."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from attnbench.kernels.cpu.arguments import fold_bits
 from attnbench.kernels.cpu.costs import RowCosts, row_costs, tile_costs
 from attnbench.kernels.cpu.partials import merge_job
 from attnbench.kernels.cpu.rows import KEY_SLACK, row_buffers, rows_job
@@ -18,6 +20,7 @@ from attnbench.memory import require_memory
 
 _JOBS_PER_THREAD = 48  # the last job to finish then wastes about 1% of the time
 _LEAST_JOB = 8_000  # cycles
+_LONGEST_JOB = 20_000_000  # cycles; Ctrl-C is seen between jobs
 _PIECES_PER_THREAD = 8  # a row or window that is more than one of these is cut
 _STRETCH = 8192  # entries
 
@@ -33,6 +36,14 @@ class Work(NamedTuple):
     dv: int
     units: int  # batch items times heads
     threads: int
+    folded: int = 1  # row r of the mask stands for row `r // folded` of head `r % folded` in a group
+
+
+class Parts(NamedTuple):
+    """A mask's entries, divided between the tile kernel and the row kernel."""
+
+    windows: Windows | None
+    listed: Listed | None
 
 
 class Stage(NamedTuple):
@@ -51,9 +62,9 @@ class Schedule(NamedTuple):
     detail: str
 
 
-def assemble(work: Work, windows: Windows | None, listed: Listed | None) -> Schedule:
+def assemble(work: Work, parts: Parts) -> Schedule:
     """A row that ends up in more than one piece goes through partials."""
-    stages, names = [], []
+    (windows, listed), stages, names = parts, [], []
     if windows is not None and len(windows.rows):
         stages.append(_tile_stage(windows, work))
         names.append(f"numba-tile, {windows.rows.shape[1]} rows, fill {windows.fill:.2f}")
@@ -72,14 +83,16 @@ def assemble(work: Work, windows: Windows | None, listed: Listed | None) -> Sche
         owners.append(rows[shared].ravel())
     if len(owner := np.concatenate(owners)):
         stages.append(_merge_stage(owner, row_costs(work.variant, work.d, work.dv), work.variant))
+    if work.folded > 1:
+        for stage in stages:
+            row, head = np.divmod(stage.arrays["rows"], work.folded)
+            stage.arrays["rows"] = row << fold_bits(work.folded) | head  # -1 stays negative
     return Schedule(stages, len(owner), " + ".join(names))
 
 
 def _longest_piece(lengths: NDArray[np.int64], cost_each: float, work: Work) -> int:
-    if work.threads == 1:
-        return int(lengths.max()) + 1
-    share = int(lengths.sum()) * work.units / (work.threads * _PIECES_PER_THREAD)
-    return int(max(share, 4 * _LEAST_JOB / cost_each, 256))
+    even = int(lengths.sum()) * work.units / (work.threads * _PIECES_PER_THREAD) if work.threads > 1 else math.inf
+    return int(max(min(even, 8 * _LONGEST_JOB / cost_each), 4 * _LEAST_JOB / cost_each, 256))
 
 
 def _tile_stage(windows: Windows, work: Work) -> Stage:
@@ -142,9 +155,9 @@ def _merge_stage(owner: NDArray[np.int32], costs: RowCosts, variant: Variant) ->
 
 
 def job_bounds(costs: NDArray[np.float64], work: Work) -> NDArray[np.int64]:
-    """Where each head's items are cut into jobs of about equal cost. With many heads, a head is one job."""
+    """Where each head's items are cut into jobs of about equal cost. Among many small heads, a head is one job."""
     spent = np.cumsum(costs)
     wanted = -(-work.threads * _JOBS_PER_THREAD // work.units) if work.threads > 1 else 1
-    parts = int(np.clip(spent[-1] // _LEAST_JOB, 1, wanted))
+    parts = int(np.clip(spent[-1] // _LEAST_JOB, 1, max(wanted, spent[-1] // _LONGEST_JOB)))
     inner = np.searchsorted(spent - costs / 2, spent[-1] * np.arange(1, parts) / parts)
     return np.unique(np.concatenate(([0], inner, [len(costs)])))

@@ -38,7 +38,7 @@ def _comparison(sign: str) -> Callable[[Value, Any], Value]:
 
 
 class Value:
-    """A scalar or vector of the compiled code. Numbers and scalars spread to fit the vector that they meet."""
+    """A scalar or vector of the compiled code. Numbers and scalars are broadcast to fit the vector that they meet."""
 
     def __init__(self, value: ir.Value) -> None:
         self.ir = value
@@ -85,7 +85,7 @@ def constant(kind: ir.Type, numbers: float | Sequence[float], width: int = 0) ->
     return constant(kind, [numbers] * width) if width else Value(ir.Constant(kind, numbers))
 
 
-def spread(scalar: Value, width: int) -> Value:
+def broadcast(scalar: Value, width: int) -> Value:
     blank = ir.Constant(ir.VectorType(scalar.kind, 1), None)
     one = Value(builder.get().insert_element(blank, scalar.ir, I32(0)))
     return shuffle(one, one, [0] * width)
@@ -94,7 +94,7 @@ def spread(scalar: Value, width: int) -> Value:
 def _alike(*operands: Any) -> list[Value]:
     model = max((x for x in operands if isinstance(x, Value)), key=lambda x: x.width)
     values = [x if isinstance(x, Value) else constant(model.kind, x, model.width) for x in operands]
-    return [x if x.width == model.width else spread(x, model.width) for x in values]
+    return [x if x.width == model.width else broadcast(x, model.width) for x in values]
 
 
 def _index(number: Value | int) -> Value:

@@ -1,5 +1,6 @@
 """What the CPU that Numba compiles for can do."""
 
+import os
 from functools import cache
 from typing import NamedTuple
 
@@ -24,6 +25,13 @@ class Target(NamedTuple):
     bf16_dot: bool
     int8_dot: bool
 
+    @property
+    def name(self) -> str:
+        """Such as "avx512+bf16+vnni"."""
+        base = {64: "avx512", 32: "avx2"}.get(self.vector_bytes, "sse2" if self.registers == 16 else "neon")
+        extras = {"bf16": self.bf16_dot, "vnni": self.int8_dot}
+        return "+".join([base, *(name for name, present in extras.items() if present)])
+
 
 @cache
 def target() -> Target:
@@ -31,10 +39,24 @@ def target() -> Target:
     features = config.CPU_FEATURES
     if features is None:
         features = "" if config.CPU_NAME else codegen.get_host_cpu_features()
+    return _target_of(config.CPU_NAME or llvm.get_host_cpu_name(), features)
+
+
+def instruction_set() -> tuple[str, str | None]:
+    """The name of the kernels' instruction set, and a warning if Numba's settings hold it below the CPU's own."""
+    best = _target_of(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    if target() == best:
+        return best.name, None
+    settings = "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX"
+    cause = " and ".join(name for name in settings if name in os.environ) or "its configuration"
+    return target().name, f"Numba is held to {target().name} by {cause}; this CPU has {best.name}"
+
+
+def _target_of(cpu: str, features: str) -> Target:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     family = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = family.create_target_machine(cpu=config.CPU_NAME or llvm.get_host_cpu_name(), features=features)
+    machine = family.create_target_machine(cpu=cpu, features=features)
     # A CPU's name implies features that LLVM will not list, but its code shows them.
     code = machine.emit_assembly(llvm.parse_assembly(_PROBE))
     vector_bytes = 64 if "%zmm" in code else 32 if "%ymm" in code else 16

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnbench.kernels.cpu import tile_steps as steps
-from attnbench.kernels.cpu.arguments import Share, arguments_at, share_of
+from attnbench.kernels.cpu.arguments import Assignment, arguments_at, assignment_of, row_offset
 from attnbench.kernels.cpu.partials import partial_size
 from attnbench.kernels.cpu.tile_steps import KEY_MULTIPLE
 from attnbench.kernels.cpu.variant import Variant, inline, pointer
@@ -54,12 +54,12 @@ def _buffer(args: Any, scratch: int, which: int) -> int:
 
 @inline
 def _list_keys(
-    variant: Any, args: Any, share: Share, cursor: _Cursor, into: int, wanted_rows: int, wanted_count: int
+    variant: Any, args: Any, task: Assignment, cursor: _Cursor, into: int, wanted_rows: int, wanted_count: int
 ) -> tuple[_Cursor, int, int]:
     starts, stops = pointer(args.starts, np.int32), pointer(args.stops, np.int32)
     span_bits, fetch = pointer(args.bits, np.int64), pointer(args.fetch, np.uint8)
     k_rows, v_rows = pointer(into, np.int64), pointer(into + _COLUMN, np.int64)
-    bits, padded = pointer(into + 2 * _COLUMN, np.int64), pointer(share.padding, np.uint8)
+    bits, padded = pointer(into + 2 * _COLUMN, np.int64), pointer(task.padding, np.uint8)
     k_stride, v_stride, wanted = args.k_row, args.v_row, pointer(wanted_rows, np.int64)
     span, key, left = cursor
     count, stop, lanes_kept = 0, stops[span], span_bits[span]
@@ -71,9 +71,9 @@ def _list_keys(
         if key == stop:
             span += 1
             key, stop, lanes_kept, is_wanted = starts[span], stops[span], span_bits[span], fetch[span] & prefetch
-        k_row, v_row = share.k + key * k_stride, share.v + key * v_stride
+        k_row, v_row = task.k + key * k_stride, task.v + key * v_stride
         k_rows[count], v_rows[count], bits[count] = k_row, v_row, lanes_kept
-        count += 1 - padded[key] if share.padding else 1
+        count += 1 - padded[key] if task.padding else 1
         if is_wanted:
             wanted[wanted_count], wanted[wanted_count + 1] = k_row, v_row
             wanted_count += 2
@@ -105,37 +105,39 @@ def _attend(variant: Any, args: Any, scratch: int, listed: int, length: int, wan
             variant, queries, keys, count, args.d, args.score_scale, bits, kept_by_all != every_lane, scores, state,
             staged, fetch, due - fetched,
         )  # fmt: skip
-        steps.soften(variant, scores, count, state)
+        steps.softmax(variant, scores, count, state)
         if narrow or args.v_row % _ALIASING_STRIDE == 0:
             steps.stage_values(variant, values, count, args.dv, staged)
-        steps.blend(variant, scores, values, count, args.dv, sums, state)
+        steps.accumulate_values(variant, scores, values, count, args.dv, sums, state)
         first += count
 
 
 @inline
-def _address_rows(variant: Any, args: Any, item: int, base: int, stride: int, unused: int, into: int) -> None:
+def _address_rows(variant: Any, args: Any, item: int, base: int, strides: Any, unused: int, into: int) -> None:
     for lane in range(variant.lanes):
         row = pointer(args.rows, np.int32)[item * variant.lanes + lane]
-        pointer(into, np.int64)[lane] = base + row * stride if row >= 0 else unused
+        pointer(into, np.int64)[lane] = base + row_offset(args, row, strides[0], strides[1]) if row >= 0 else unused
 
 
 @inline
-def _open(variant: Any, args: Any, share: Share, scratch: int, item: int) -> None:
+def _open(variant: Any, args: Any, task: Assignment, scratch: int, item: int) -> None:
     rows, queries = _buffer(args, scratch, _LANE_ROWS), _buffer(args, scratch, _QUERIES)
     sums, state = _buffer(args, scratch, _SUMS), _buffer(args, scratch, _STATE)
-    _address_rows(variant, args, item, share.q, args.q_row, share.q, rows)
+    _address_rows(variant, args, item, task.q, (args.q_head, args.q_row), task.q, rows)
     steps.start_window(variant, pointer(rows, np.int64), args.d, args.score_scale, queries, sums, args.dv, state)
 
 
 @inline
-def _close(variant: Any, args: Any, share: Share, scratch: int, item: int) -> None:
+def _close(variant: Any, args: Any, task: Assignment, scratch: int, item: int) -> None:
     rows, slot = _buffer(args, scratch, _LANE_ROWS), pointer(args.slots, np.int32)[item]
     sums, state = _buffer(args, scratch, _SUMS), _buffer(args, scratch, _STATE)
     if slot < 0:
-        _address_rows(variant, args, item, share.out, args.out_row, _buffer(args, scratch, _UNUSED_ROW), rows)
+        _address_rows(
+            variant, args, item, task.out, (args.out_head, args.out_row), _buffer(args, scratch, _UNUSED_ROW), rows
+        )
     else:
         for lane in range(variant.lanes):
-            pointer(rows, np.int64)[lane] = share.partials + (slot + lane) * args.partial_size
+            pointer(rows, np.int64)[lane] = task.partials + (slot + lane) * args.partial_size
     steps.finish_window(variant, sums, state, pointer(rows, np.int64), slot >= 0, args.dv, args.out_scale)
 
 
@@ -145,26 +147,28 @@ def tile_job(variant: Any, address: int, job: int, scratch: int) -> None:
     It writes to the output, or to the partials from `slots[i]` on if that is >= 0.
     """
     args = arguments_at(address)
-    share, pieces, lanes = share_of(args, job), pointer(args.pieces, np.int64), variant.lanes
+    task, pieces, lanes = assignment_of(args, job), pointer(args.pieces, np.int64), variant.lanes
     wanted, listed = _buffer(args, scratch, _WANTED), _buffer(args, scratch, _LISTS)
     next_listed = listed + 3 * _COLUMN
 
-    item, length, opens, cursor = share.first - 1, 0, False, _Cursor(0, 0, 0)
-    while item < share.end:  # the first round only lists
+    item, length, opens, cursor = task.first - 1, 0, False, _Cursor(0, 0, 0)
+    while item < task.end:  # the first round only lists
         closes = cursor.left == 0
         next_item, next_length, wants = item + closes, 0, 0
-        if next_item < share.end:
+        if next_item < task.end:
             if closes:
                 cursor = _Cursor(pieces[3 * next_item], pieces[3 * next_item + 1], pieces[3 * next_item + 2])
             if closes and args.prefetch:
-                _address_rows(variant, args, next_item, share.q, args.q_row, share.q, wanted)
-                _address_rows(variant, args, next_item, share.out, args.out_row, share.out, wanted + 8 * lanes)
+                _address_rows(variant, args, next_item, task.q, (args.q_head, args.q_row), task.q, wanted)
+                _address_rows(
+                    variant, args, next_item, task.out, (args.out_head, args.out_row), task.out, wanted + 8 * lanes
+                )
                 wants = 2 * lanes
-            cursor, next_length, wants = _list_keys(variant, args, share, cursor, next_listed, wanted, wants)
-        if item >= share.first:
+            cursor, next_length, wants = _list_keys(variant, args, task, cursor, next_listed, wanted, wants)
+        if item >= task.first:
             if opens:
-                _open(variant, args, share, scratch, item)
+                _open(variant, args, task, scratch, item)
             _attend(variant, args, scratch, listed, length, wants)
             if closes:
-                _close(variant, args, share, scratch, item)
+                _close(variant, args, task, scratch, item)
         item, length, opens, listed, next_listed = next_item, next_length, closes, next_listed, listed

@@ -19,13 +19,13 @@ from attnbench.kernels.cpu.simd import (
     Value,
     Variable,
     both_ways,
+    broadcast,
     constant,
     fma,
     larger,
     loop,
     select,
     shuffle,
-    spread,
     strips,
     when,
 )
@@ -53,7 +53,7 @@ def _products(
     for position in loop(0, depth, unroll=2):
         vectors = [lanes.view(variant.word).load(position * variant.lanes + start, width) for start in starts]
         for row, factor in zip(sums, factors(position), strict=True):
-            everywhere = spread(factor, width)
+            everywhere = broadcast(factor, width)
             for total, vector in zip(row, vectors, strict=True):
                 pair = (everywhere, vector) if swap else (vector, everywhere)
                 total.value = variant.multiply_add(total.value, *pair)
@@ -173,7 +173,7 @@ def _lane_mask(bits: Pointer, lane: int, width: int) -> Value:
 
 
 @step
-def soften(variant: Variant, scores: Pointer, count: Value, state: Pointer) -> None:
+def softmax(variant: Variant, scores: Pointer, count: Value, state: Pointer) -> None:
     """Turn scores into words of probabilities, in place, and advance the running softmax."""
     width, lanes, pack = variant.width, variant.lanes, variant.pack
     for lane in loop(0, lanes, width):
@@ -198,7 +198,7 @@ def soften(variant: Variant, scores: Pointer, count: Value, state: Pointer) -> N
 
 
 @step
-def blend(
+def accumulate_values(
     variant: Variant, weights: Pointer, v_rows: Pointer, count: Value, dv: Value, sums: Pointer, state: Pointer
 ) -> None:
     """Add a block's weighted values. The block is summed from zero, which keeps long rows accurate."""

@@ -1,12 +1,10 @@
 """Compiling a kernel for one element type and window height, and calling SIMD steps from Numba code."""
 
-import hashlib
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 import numba
@@ -17,7 +15,7 @@ from numba.extending import intrinsic, lower_getattr_generic, models, register_m
 from attnbench.kernels.cpu import simd
 from attnbench.kernels.cpu.arithmetic import Arithmetic
 from attnbench.kernels.cpu.target import target
-from attnbench.stages import stage
+from attnbench.kernels.jit import c_function
 
 # For the helpers of a job. They are compiled into it, and cached with it.
 inline = numba.njit(inline="always", error_model="numpy")
@@ -27,7 +25,7 @@ inline = numba.njit(inline="always", error_model="numpy")
 class Variant(Arithmetic):
     """Everything that is fixed at compile time. Numba code sees its integer attributes as constants."""
 
-    lanes: int = 0  # rows in a window
+    lanes: int = 1  # rows in a window
 
 
 def variant_for(dtype: str) -> Variant:
@@ -37,7 +35,7 @@ def variant_for(dtype: str) -> Variant:
 class _VariantType(types.Type):
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
-        super().__init__(f"{variant.dtype}_{variant.lanes}_{'_'.join(str(int(x)) for x in variant.cpu)}")
+        super().__init__("_".join(re.findall(r"=\W*(\w*)", repr(variant))))
 
 
 register_model(_VariantType)(models.OpaqueModel)
@@ -97,11 +95,6 @@ def pointer(_: Any, address: Any, element: Any) -> Any:
     )
 
 
-@cache
-def _source_digest() -> str:
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()[:12]
-
-
 def job_signature(variant: Variant) -> Any:
     return types.void(_VariantType(variant), types.int64, types.int64, types.int64)
 
@@ -109,9 +102,4 @@ def job_signature(variant: Variant) -> Any:
 @cache
 def compile_job(job: Callable[..., None], variant: Variant) -> Any:
     """`job(variant, arguments, index, scratch)` as a C function, whose `.address` the thread pool calls."""
-    # Numba's disk cache files code by name. It misses changes in other files, and processes that add variants under
-    # one name at once can swap them. So each variant of each version of this folder has a name of its own.
-    named = FunctionType(job.__code__, job.__globals__, job.__name__)
-    named.__qualname__ = f"{job.__name__}_{_VariantType(variant).name}_{_source_digest()}"
-    with stage("compile"):
-        return numba.cfunc(job_signature(variant), cache=True, error_model="numpy")(named)
+    return c_function(job, job_signature(variant))

@@ -8,13 +8,13 @@ import numpy as np
 from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
 
-_FEW_ROWS = 32  # with more, a head fills its windows alone
+FEW_ROWS = 32  # with more, a head fills its windows alone
 
 
 def fold_groups(problem: Problem, tensors: Tensors) -> tuple[Problem, Tensors]:
     """An equal problem on the same memory that reads each key once for the group, or the same one if there is none."""
     m, group, mask = problem.m, problem.group, problem.masks[0]
-    if group == 1 or m >= _FEW_ROWS or len(problem.masks) > 1:
+    if group == 1 or m >= FEW_ROWS or len(problem.masks) > 1:
         return problem, tensors
     if m > 1 and any(x.strides[1] != m * x.strides[2] for x in (tensors.q, tensors.out)):
         return problem, tensors  # reshape would copy

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -166,6 +168,21 @@ def test_grouped_queries_with_few_rows(m, transposed):
         q = np.ascontiguousarray(q.swapaxes(1, 2)).swapaxes(1, 2)
     out = attnbench.attention(q, k, v, causal=True)
     assert worst_error(out, q, k, v, np.tri(m, 500, 500 - m, dtype=bool)) < TOLERANCE["fp32"]
+
+
+def test_one_plan_binds_any_strides_from_several_threads():
+    keep = np.random.default_rng(0).random((2, 3, 9000)) < 0.5  # for each batch item; long enough to be cut
+    masks = tuple(map(attnbench.load_mask, keep))
+    plan = AUTO.plan(attnbench.Problem(masks, 2, 6, 2, 8, 8, DTYPES["fp32"], 8**-0.5, 3, item_masks=True))
+
+    def error(seed):
+        q, k, v = inputs("fp32", 3, 9000, 8, 8, batch=2, heads=6, kv_heads=2, seed=seed)
+        out = np.empty((2, 3, 6, 8), np.float32).swapaxes(1, 2) if seed % 2 else np.empty_like(q)
+        plan(attnbench.Tensors(q, k, v, out)).call()
+        return worst_error(out, q, k, v, keep[:, None])
+
+    with ThreadPoolExecutor(3) as callers:
+        assert max(callers.map(error, range(6))) < TOLERANCE["fp32"]
 
 
 def test_a_height_that_the_cpu_lacks_is_refused():

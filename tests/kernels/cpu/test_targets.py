@@ -40,6 +40,13 @@ def test_other_x86_cpus_match_the_formula(cpu, features, needs, vector_bytes, se
     run_python(["-m", "pytest", "-qx", "tests/kernels/cpu/test_kernels.py", "-k", selection], cpu, features)
 
 
+def test_the_instruction_set_says_when_it_is_held_back():
+    if not llvm.get_host_cpu_features().get("avx2"):
+        pytest.skip("this CPU lacks avx2")
+    said = run_python(["-c", "from attnbench.kernels.cpu.target import *; print(*instruction_set())"], "generic")
+    assert said.startswith("sse2 Numba is held to sse2 by NUMBA_CPU_NAME")
+
+
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "int8"])
 def test_the_kernels_compile_for_arm(dtype):
     """Arm has 32 registers of 16 bytes. Nothing in that variant may be particular to x86."""
