@@ -8,6 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from attnbench.errors import InputError
+from attnbench.kernels.external.files import kernel_file
 from attnbench.kernels.protocol import Backend, Kernel
 
 # A name, a file (`mine.py:attention`, `libmine.so`, `mine.cu`), or from Python the kernel or function itself.
@@ -77,8 +78,8 @@ def _users_kernel(spec: KernelSpec) -> Kernel:
 
     if not isinstance(spec, str):
         return as_kernel(spec, getattr(spec, "__name__", type(spec).__name__))
-    if kernel := kernel_in_file(spec):
-        return kernel
+    if file := kernel_file(spec):
+        return kernel_in_file(spec, file)
     if spec in _packaged():
         return kernel_of_package(_packaged()[spec])
     known = {*_BUILT_IN["cpu"], *_BUILT_IN["gpu"], *_packaged()}

@@ -1,13 +1,16 @@
 """From what the user names, or hands over, to a Kernel."""
 
 import inspect
-import re
+import os
+import shlex
+import sys
 from importlib.metadata import EntryPoint
 from pathlib import Path
 from typing import Any, get_args
 
 from attnbench.errors import InputError
 from attnbench.kernels.external.cuda_file import CudaFileKernel
+from attnbench.kernels.external.files import KernelFile
 from attnbench.kernels.external.function import FunctionKernel
 from attnbench.kernels.external.library import LibraryKernel
 from attnbench.kernels.protocol import Backend, Kernel, Prepared
@@ -15,23 +18,27 @@ from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
 from attnbench.user_code import describe_error, load_object
 
-_PYTHON_FILE = re.compile(r"(?P<path>.+\.py)(:(?P<name>\w+))?")
-_LIBRARY_FILE = re.compile(r".+\.(so(\.\d+)*|dylib)")
-_C_SOURCE = re.compile(r".+\.(c|cc|cpp|cxx)")
+
+def kernel_in_file(spec: str, file: KernelFile) -> Kernel:
+    if not file.path.is_file():
+        raise FileNotFoundError(f"{file.path}: no such kernel file")
+    path = file.path.resolve()
+    match file.kind:
+        case "python":
+            return as_kernel(load_object(file.path, file.member or "attention"), spec, path)
+        case "library":
+            return LibraryKernel(spec, path)
+        case "cuda":
+            return CudaFileKernel(spec, path)
+        case "c source":
+            raise InputError(f"{spec} is source code. Build a library, and name that:\n{_build_command(file.path)}")
 
 
-def kernel_in_file(spec: str) -> Kernel | None:
-    """None unless `spec` has the form of a file's name."""
-    if python := _PYTHON_FILE.fullmatch(spec):
-        path = _existing(python["path"])
-        return as_kernel(load_object(python["path"], python["name"] or "attention"), spec, path)
-    if _LIBRARY_FILE.fullmatch(spec):
-        return LibraryKernel(spec, _existing(spec))
-    if spec.endswith(".cu"):
-        return CudaFileKernel(spec, _existing(spec))
-    if _C_SOURCE.fullmatch(spec):
-        raise InputError(f"{spec} is source code: build a library (cc -O3 -shared -fPIC -o libmine.so) and name that")
-    return None
+def _build_command(source: Path) -> str:
+    compiler = "cc" if source.suffix == ".c" else "c++"
+    openmp = [] if sys.platform == "darwin" else ["-fopenmp"]  # Apple's compiler has none
+    files = [os.path.join(".", source), "-o", f"lib{source.stem}.so"]
+    return shlex.join([compiler, "-O3", *openmp, "-shared", "-fPIC", "-I", str(Path(__file__).parent), *files, "-lm"])
 
 
 def kernel_of_package(entry: EntryPoint) -> Kernel:
@@ -62,12 +69,6 @@ def as_kernel(thing: Any, name: str, file: Path | None = None) -> Kernel:
     if thing.backend not in get_args(Backend):
         raise InputError(f"{name}: backend must be 'cpu' or 'gpu', not {thing.backend!r}")
     return thing
-
-
-def _existing(text: str) -> Path:
-    if not (path := Path(text).expanduser()).is_file():
-        raise FileNotFoundError(f"{text}: no such kernel file")
-    return path.resolve()
 
 
 class _BrokenPackage(Kernel):

@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnbench import InputError, Mask
+from attnbench.kernels.external.files import kernel_file
 from attnbench.kernels.external.shares import without_keys
 from attnbench.kernels.registry import find_kernel
 
@@ -91,7 +94,15 @@ def test_a_missing_file_is_named(spec):
         find_kernel(spec, "cpu")
 
 
-@pytest.mark.parametrize(("spec", "words"), [("numpy-flsh", "did you mean numpy-flash"), ("mine.c", "build a library")])
-def test_other_names_get_a_hint(spec, words):
-    with pytest.raises(InputError, match=words):
-        find_kernel(spec, "cpu")
+def test_a_misspelt_name_gets_a_hint():
+    with pytest.raises(InputError, match="did you mean numpy-flash"):
+        find_kernel("numpy-flsh", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("spec", "moved"),
+    [("a b.py:f", "/top/a b.py:f"), ("x/k.py", "/top/x/k.py"), ("/lib/k.so.1", "/lib/k.so.1"), ("k.cu", "/top/k.cu")],
+)
+def test_a_file_is_told_from_a_name(spec, moved):
+    assert kernel_file(spec).spec_from(Path("/top")) == moved
+    assert kernel_file("numba-tile") is None
