@@ -1,0 +1,122 @@
+"""The jobs that the thread pool runs.
+
+A unit is one KV head of one batch item. Its keys are cut into bands, and each band's work into row parts. One job is
+the only writer of its sums for dK and dV, so it needs no lock and adds in the same order every time.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from attnbench.kernels.cpu.backward.arguments import PLAN, STAGE, call_at, head_at, plan_at, stage_at
+from attnbench.kernels.cpu.backward.steps import clear_rows, read_row_terms, write_sum
+from attnbench.kernels.cpu.simd import I8, I64, Value, builder
+from attnbench.kernels.cpu.variant import Variant, inline, pointer, step
+
+_PLAN_SIZE, _STAGE_SIZE = PLAN.itemsize, STAGE.itemsize
+
+
+@inline
+def read_row(variant: Any, args: Any, head: Any, row: int, lse_to: int, delta_to: int) -> None:
+    grad, out = head.grad + row * args.grad_row, head.out + row * args.out_row
+    read_row_terms(variant, grad, out, args.dv, head.lse + row * variant.real_bytes, lse_to, delta_to)
+
+
+@inline
+def put_query_gradient(variant: Any, args: Any, head: Any, row: int, slot: int, sums: int) -> None:
+    to = head.grad_q + row * args.grad_q_row if slot < 0 else head.partials + slot * args.partial_size
+    write_sum(variant, to, slot < 0, sums, 0, 1, args.d)
+
+
+@step
+def _call_stage(variant: Variant, job: Value, args: Value, stage: Value, scratch: Value) -> None:
+    code, kind = builder.get(), ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I64, I64, I64])
+    code.call(code.inttoptr(job.ir, kind.as_pointer()), [I8.as_pointer()(None), args.ir, stage.ir, scratch.ir])
+
+
+@inline
+def _plan_address(args: Any, item: int, head: int) -> int:
+    return args.plans + _PLAN_SIZE * pointer(args.plan_of, np.int64)[item * args.heads + head]
+
+
+@inline
+def _partials(args: Any, unit: int, member: int) -> int:
+    return args.partials + (unit * args.group + member) * args.partial_count * args.partial_size
+
+
+@inline
+def _write_key_gradients(
+    variant: Any, args: Any, item: int, kv_head: int, first: int, end: int, sums: int, copies: int
+) -> None:
+    grad_k = args.grad_k + item * args.grad_k_batch + kv_head * args.grad_k_head
+    grad_v = args.grad_v + item * args.grad_v_batch + kv_head * args.grad_v_head
+    copy_size = args.n * args.sums_size
+    for key in range(first, end):
+        row = sums + key * args.sums_size
+        write_sum(variant, grad_k + key * args.grad_k_row, True, row, copy_size, copies, args.d)
+        write_sum(variant, grad_v + key * args.grad_v_row, True, row + args.partial_size, copy_size, copies, args.dv)
+
+
+def gradient_job(variant: Any, address: int, job: int, scratch: int) -> None:
+    """One row part of one band, for each query head of a unit."""
+    args, head = call_at(address), head_at(scratch)
+    unit, cell = divmod(job, args.bands * args.row_parts)
+    band, row_part = divmod(cell, args.row_parts)
+    head.part = cell * args.rounds + args.round
+    item, kv_head = pointer(args.units, np.int64)[2 * unit], pointer(args.units, np.int64)[2 * unit + 1]
+    first, end = pointer(args.edges, np.int64)[band], pointer(args.edges, np.int64)[band + 1]
+
+    if not args.sums_size:
+        head.k_sums = args.grad_k + item * args.grad_k_batch + kv_head * args.grad_k_head
+        head.v_sums = args.grad_v + item * args.grad_v_batch + kv_head * args.grad_v_head
+        head.k_sums_row, head.v_sums_row = args.grad_k_row, args.grad_v_row
+    else:
+        if args.copies:
+            head.k_sums = args.copies + (unit * args.row_parts + row_part) * args.n * args.sums_size
+        else:
+            head.k_sums = scratch + args.sums_offset - first * args.sums_size
+        head.v_sums = head.k_sums + args.partial_size
+        head.k_sums_row = head.v_sums_row = args.sums_size
+    if args.round == 0:
+        clear_rows(variant, head.k_sums + first * head.k_sums_row, head.k_sums_row, end - first, args.d)
+        clear_rows(variant, head.v_sums + first * head.v_sums_row, head.v_sums_row, end - first, args.dv)
+
+    head.k = args.k + item * args.k_batch + kv_head * args.k_head
+    head.v = args.v + item * args.v_batch + kv_head * args.v_head
+    head.padding = args.padding + item * args.n if args.padding else 0
+    for member in range(args.group):
+        number = kv_head * args.group + member
+        head.q = args.q + item * args.q_batch + number * args.q_head
+        head.out = args.out + item * args.out_batch + number * args.out_head
+        head.grad = args.grad + item * args.grad_batch + number * args.grad_head
+        head.grad_q = args.grad_q + item * args.grad_q_batch + number * args.grad_q_head
+        head.lse = args.lse + (item * args.heads + number) * args.m * variant.real_bytes
+        head.partials = _partials(args, unit, member)
+        plan = _plan_address(args, item, number)
+        for stage in (plan, plan + _STAGE_SIZE):
+            if stage_at(stage).job:
+                _call_stage(variant, stage_at(stage).job, address, stage, scratch)
+
+    if args.sums_size and not args.copies:
+        _write_key_gradients(variant, args, item, kv_head, first, end, head.k_sums, 1)
+
+
+def join_job(variant: Any, address: int, job: int, scratch: int) -> None:
+    """Add up one slice of a unit's partials of dQ, and of its copies of dK and dV."""
+    args = call_at(address)
+    slices = args.bands * args.row_parts
+    unit, part = divmod(job, slices)
+    item, kv_head = pointer(args.units, np.int64)[2 * unit], pointer(args.units, np.int64)[2 * unit + 1]
+    for member in range(args.group):
+        number = kv_head * args.group + member
+        plan, partials = plan_at(_plan_address(args, item, number)), _partials(args, unit, member)
+        rows, offsets = pointer(plan.split_rows, np.int64), pointer(plan.split_offsets, np.int64)
+        grad_q, size = args.grad_q + item * args.grad_q_batch + number * args.grad_q_head, args.partial_size
+        for i in range(plan.split_count * part // slices, plan.split_count * (part + 1) // slices):
+            to, count = grad_q + rows[i] * args.grad_q_row, offsets[i + 1] - offsets[i]
+            write_sum(variant, to, True, partials + offsets[i] * size, size, count, args.d)
+    if args.copies:
+        first, end = args.n * part // slices, args.n * (part + 1) // slices
+        copies = args.copies + unit * args.row_parts * args.n * args.sums_size
+        _write_key_gradients(variant, args, item, kv_head, first, end, copies, args.row_parts)
