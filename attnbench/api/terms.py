@@ -7,6 +7,7 @@ import numpy as np
 
 from attnbench.api.arrays import with_four_axes
 from attnbench.errors import InputError
+from attnbench.problem.alibi import usual_slopes
 from attnbench.problem.dtypes import BF16
 
 
@@ -56,9 +57,3 @@ def slopes(library: ModuleType, alibi: Any, heads: int) -> Any:
     if alibi is None or isinstance(alibi, bool | np.bool_):
         return library.asarray(usual_slopes(heads)) if alibi else None
     return one_for_each_head("alibi", float_array(library, "alibi", alibi), heads)
-
-
-def usual_slopes(heads: int) -> Any:
-    """ALiBi's: a geometric series for the largest power of two, and every other one of the next series for the rest."""
-    power = 1 << heads.bit_length() - 1
-    return 2.0 ** (-8 / power * np.concatenate([np.arange(power) + 1, np.arange(heads - power) + 0.5]))

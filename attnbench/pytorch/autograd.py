@@ -10,12 +10,11 @@ from torch.autograd.function import once_differentiable
 
 from attnbench.api.request import Gradients
 from attnbench.errors import InputError
-from attnbench.pytorch.tensors import Arguments, as_tensors, on_stream_of, request_for, tensor_backward
+from attnbench.pytorch.tensors import Arguments, as_tensors, beside_pytorch, request_for, tensor_backward
 
 
 def tensor_attention(**arguments: Any) -> Any:
-    q = arguments["q"]
-    if q.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(q.device.type):
+    if torch._C._is_any_autocast_enabled():
         arguments.update({name: autocast(arguments[name]) for name in "qkv"})
     if torch.compiler.is_compiling():
         from attnbench.pytorch.compiled import traced_attention
@@ -26,9 +25,10 @@ def tensor_attention(**arguments: Any) -> Any:
 
 def autocast(x: Any) -> Any:
     """As PyTorch's own attention does, leave float64 alone."""
-    if isinstance(x, Tensor) and x.is_floating_point() and x.dtype is not torch.float64:
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
+    if not (isinstance(x, Tensor) and x.is_floating_point() and x.dtype is not torch.float64):
+        return x
+    device = "cuda" if x.is_cuda else "cpu"
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
 def eager_attention(arguments: Arguments) -> Any:
@@ -37,7 +37,7 @@ def eager_attention(arguments: Arguments) -> Any:
     if (torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())) or forward_ad._current_level >= 0:
         out, lse = _Attention.apply(arguments, *tensors.values())
         return (out, lse) if arguments.get("return_lse") else out
-    with on_stream_of(arguments["q"]):
+    with beside_pytorch(arguments):
         return as_tensors(request_for(arguments).forward(keep_layout=True)())
 
 
@@ -46,7 +46,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, arguments: Arguments, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         ctx.names = [name for name, x in arguments.items() if isinstance(x, Tensor)]
         ctx.settings = {name: x for name, x in arguments.items() if name not in ctx.names}
-        with on_stream_of(arguments["q"]):
+        with beside_pytorch(arguments):
             request = request_for(arguments | {"return_lse": True})
             # Autograd notices a tensor that changes before the backward pass. Any other mask or padding is fixed now.
             if ctx.settings.get("mask") is not None and 0 not in request.scores:

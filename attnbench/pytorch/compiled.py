@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from attnbench.api.request import Gradients
 from attnbench.masks.mask import Mask
 from attnbench.pytorch.autograd import eager_attention, input_gradients
-from attnbench.pytorch.tensors import Arguments, as_tensors, on_stream_of, request_for, tensor_backward
+from attnbench.pytorch.tensors import Arguments, as_tensors, beside_pytorch, request_for, tensor_backward
 
 _masks: dict[str, Mask] = {}  # of compiled graphs, which may run at any time
 _between_graphs = torch.compiler.disable(eager_attention)
@@ -61,7 +61,7 @@ def _decode(tensors: list[Tensor], encoded: str) -> Arguments:
 def _attention(tensors: list[Tensor], encoded: str) -> tuple[Tensor, Tensor]:
     """The output, and the lse or else an empty tensor."""
     arguments = _decode(tensors, encoded)
-    with on_stream_of(arguments["q"]):
+    with beside_pytorch(arguments):
         results = as_tensors(request_for(arguments).forward()())
     return results if arguments["return_lse"] else (results, results.new_empty(0))
 

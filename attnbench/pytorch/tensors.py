@@ -1,49 +1,39 @@
 """The API on PyTorch's tensors, which become NumPy or CuPy arrays over the same memory."""
 
+import ctypes
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from attnbench.api.request import Gradients, Request
 from attnbench.cores import default_threads
 from attnbench.errors import InputError
-from attnbench.problem.dtypes import BF16
+from attnbench.kernels.cpu.pool import openmp_parallel
+from attnbench.kernels.torch_arrays import as_array, as_tensor, import_cupy
 
 Arguments = dict[str, Any]  # of `attention`, by name
 
 
-def as_array(tensor: Tensor) -> Any:
-    """NumPy and CuPy cannot exchange bfloat16 with PyTorch, so it goes as integers."""
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.dtype is torch.bfloat16:
-        return as_array(tensor.view(torch.int16)).view(BF16.stored)
-    return tensor.numpy() if tensor.is_cpu else _cupy().from_dlpack(tensor)
+# Looked up through PyTorch's own library, so that it is the runtime which PyTorch uses. LLVM's and Intel's have it too.
+_OPENMP_PARALLEL = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 
 
-def as_tensor(array: Any) -> Tensor:
-    if array.dtype == BF16.stored:
-        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array) if type(array) is np.ndarray else torch.from_dlpack(array)
+class _OnPytorchThreads:
+    def __enter__(self) -> None:
+        self._token = openmp_parallel.set(_OPENMP_PARALLEL)
+
+    def __exit__(self, *_: object) -> None:
+        openmp_parallel.reset(self._token)
 
 
-def _cupy() -> Any:
-    try:
-        import cupy
-    except ImportError:
-        raise InputError("CUDA tensors need CuPy: install attnbench[cuda12] or attnbench[cuda13]") from None
-    return cupy
-
-
-def on_stream_of(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Give CuPy the tensor's device and PyTorch's current stream, so that work is ordered with the model's."""
-    if not tensor.is_cuda:
-        return nullcontext()
-    cuda, pointer = _cupy().cuda, torch.cuda.current_stream(tensor.device).cuda_stream
+def beside_pytorch(arguments: Arguments) -> AbstractContextManager[Any]:
+    """Run kernels where PyTorch would: on its threads, unless a count is given, or on q's device and its stream."""
+    if not (tensor := arguments["q"]).is_cuda:
+        return _OnPytorchThreads() if arguments.get("threads") is None else nullcontext()
+    cuda, pointer = import_cupy().cuda, torch.cuda.current_stream(tensor.device).cuda_stream
     with ExitStack() as stack:
         stack.enter_context(torch.cuda.device(tensor.device))
         stack.enter_context(cuda.Device(tensor.device.index))
@@ -52,7 +42,7 @@ def on_stream_of(tensor: Tensor) -> AbstractContextManager[Any]:
 
 
 def request_for(arguments: Arguments) -> Request:
-    """Call it under `on_stream_of(q)`."""
+    """Call it under `beside_pytorch(arguments)`."""
     device, arrays = arguments["q"].device, dict(arguments)
     if device.type not in ("cpu", "cuda"):
         raise InputError(f"tensors must be on the CPU or a CUDA device, not on {device}")
@@ -81,12 +71,11 @@ def as_tensors(results: Any) -> Any:
 
 
 def tensor_prepare(arguments: Arguments) -> Callable[[], Any]:
-    q = arguments["q"]
-    with on_stream_of(q):
+    with beside_pytorch(arguments):
         request = request_for(arguments).forward(keep_layout=True)
 
     def call() -> Any:
-        with on_stream_of(q):
+        with beside_pytorch(arguments):
             return as_tensors(request())
 
     return call
@@ -101,7 +90,7 @@ def tensor_backward(
     keep_layout: bool = True,
 ) -> Gradients:
     q, given = arguments["q"], {"grad": grad, "out": out, "lse": lse}
-    with on_stream_of(q):
+    with beside_pytorch(arguments):
         request = request_for(arguments)
         arrays = {name: _checked_array(name, x, q.device) for name, x in given.items()}
         gradients = request.backward(**arrays, wanted=term_gradients, keep_layout=keep_layout)

@@ -3,11 +3,15 @@
 Numba's own threading layers do not suit a library: OpenMP kills a forked child and is absent on macOS, and the work
 queue aborts when two Python threads use it. These are Python threads that take jobs from a shared counter without the
 GIL, so a slow or late thread delays nobody.
+
+Inside a PyTorch model, though, OpenMP's idle threads are spinning on the cores already. There the jobs go to them.
 """
 
 import atexit
 import os
 import threading
+from contextvars import ContextVar
+from functools import cache, partial
 from time import CLOCK_MONOTONIC
 from typing import Any
 
@@ -21,14 +25,19 @@ from numpy.typing import NDArray
 
 from attnbench.affinity import allowed_cpus
 from attnbench.kernels.cpu.simd import I8, I32, I64
-from attnbench.kernels.jit import jit
+from attnbench.kernels.jit import c_function, jit
 from attnbench.memory import aligned_empty
 
 # Places on the board. The two counters have cache lines of their own.
-_LEFT, _DONE, _FUNCTION, _ARGUMENTS, _JOBS, _THREADS, _SCRATCH, _SCRATCH_SIZE = 0, 16, *range(32, 38)
+_LEFT, _DONE = 0, 16
+_FUNCTION, _ARGUMENTS, _JOBS, _THREADS, _SCRATCH, _SCRATCH_SIZE, _DEADLINE, _JOINED, _BOARD_SIZE = range(32, 41)
 _IDLE_SPINS = 1500  # about half a millisecond: bridges calls in a loop, and is over before the next kernel is timed
 _SPELL_NANOSECONDS = 300_000_000  # a long call returns to Python this often, which is when signals are handled
 _PAGE = 4096
+
+# The address of `GOMP_parallel` in an OpenMP runtime whose threads should take the jobs. Its default team must have
+# as many threads as they ask for.
+openmp_parallel: ContextVar[int] = ContextVar("openmp_parallel", default=0)
 
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
 
@@ -60,13 +69,25 @@ def _count_down(_: Any, board: Any, place: Any, seen: Any) -> Any:
 
 
 @intrinsic
-def _call_job(_: Any, function: Any, arguments: Any, index: Any, scratch: Any) -> Any:
+def call_job(_: Any, function: Any, arguments: Any, index: Any, scratch: Any) -> Any:
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I64, I64, I64])
         builder.call(builder.inttoptr(values[0], kind.as_pointer()), [I8.as_pointer()(None), *values[1:]])
         return context.get_dummy_value()
 
     return types.none(*[types.int64] * 4), lower
+
+
+@intrinsic
+def _call_parallel(_: Any, parallel: Any, member: Any, board_address: Any) -> Any:
+    """On the default team: asking for a smaller one would make GNU OpenMP end the other threads."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [I64, I64, I32, I32])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), [*values[1:], I32(0), I32(0)])
+        return context.get_dummy_value()
+
+    return types.none(*[types.int64] * 3), lower
 
 
 @intrinsic
@@ -94,7 +115,7 @@ def _take_job(board: NDArray[np.int64], thread: int) -> bool:
         _yield_core()
     elif _count_down(board, _LEFT, left):  # from here until _DONE counts this job, the board cannot change
         scratch = board[_SCRATCH] + thread * board[_SCRATCH_SIZE]
-        _call_job(board[_FUNCTION], board[_ARGUMENTS], board[_JOBS] - left, scratch)
+        call_job(board[_FUNCTION], board[_ARGUMENTS], board[_JOBS] - left, scratch)
         _add(board, _DONE, 1)
         return True
     return False
@@ -102,7 +123,15 @@ def _take_job(board: NDArray[np.int64], thread: int) -> bool:
 
 @jit
 def _lead(
-    board: NDArray[np.int64], scratch: NDArray[np.uint8], function: int, arguments: int, jobs: int, left: int, team: int
+    board: NDArray[np.int64],
+    scratch: NDArray[np.uint8],
+    function: int,
+    arguments: int,
+    jobs: int,
+    left: int,
+    team: int,
+    parallel: int,
+    member: int,
 ) -> int:
     """Post the last `left` jobs and work on them for one spell. Returns how many were not started.
 
@@ -110,12 +139,30 @@ def _lead(
     """
     board[_SCRATCH], board[_SCRATCH_SIZE], board[_THREADS] = scratch.ctypes.data, scratch.shape[1], team
     board[_FUNCTION], board[_ARGUMENTS], board[_JOBS], board[_DONE] = function, arguments, jobs, 0
+    board[_DEADLINE], board[_JOINED] = _nanoseconds() + _SPELL_NANOSECONDS, 0
     _add(board, _LEFT, left)
-    deadline, withdrawn = _nanoseconds() + _SPELL_NANOSECONDS, 0
+    if parallel:
+        _call_parallel(parallel, member, board.ctypes.data)
+        return _take_all(board, _LEFT)
+    withdrawn = 0
     while _read(board, _DONE) < left - withdrawn:
-        if _take_job(board, 0) and _nanoseconds() > deadline:
+        if _take_job(board, 0) and _nanoseconds() > board[_DEADLINE]:
             withdrawn += _take_all(board, _LEFT)
     return withdrawn
+
+
+def _team_member(board_pointer: Any) -> None:
+    """What each of OpenMP's threads does."""
+    board = numba.carray(board_pointer, _BOARD_SIZE)
+    thread = _add(board, _JOINED, 1)
+    while thread < board[_THREADS] and _read(board, _LEFT):
+        if _take_job(board, thread) and _nanoseconds() > board[_DEADLINE]:
+            return
+
+
+@cache
+def _compiled_team_member() -> Any:
+    return c_function(_team_member, types.void(types.CPointer(types.int64)))
 
 
 @jit
@@ -127,32 +174,36 @@ def _help(board: NDArray[np.int64], thread: int) -> None:
 
 
 class _Pool:
-    def __init__(self) -> None:
+    def __init__(self, forked: bool = False) -> None:
+        self.forked = forked  # OpenMP's threads are gone then, and it would wait for them for ever
         self.turn = threading.Lock()
-        self.board = aligned_empty((40,), np.int64)
-        self.board[:] = 0
+        self.board, self.openmp_board = aligned_empty((_BOARD_SIZE,), np.int64), aligned_empty((_BOARD_SIZE,), np.int64)
+        self.board[:] = self.openmp_board[:] = 0
         self.scratch = np.empty((0, 0), np.uint8)  # a row for each thread
         self.workers: list[tuple[threading.Thread, threading.Lock]] = []
         self.closed = False
 
     def run(self, function: int, arguments: int, jobs: int, threads: int, scratch_size: int) -> None:
+        parallel = 0 if threads == 1 or self.forked else openmp_parallel.get()
+        board, member = (self.openmp_board, _compiled_team_member().address) if parallel else (self.board, 0)
         left = jobs
         while left:
             with self.turn:
-                if threads > len(self.workers) + 1 or scratch_size >= self.scratch.shape[1]:
-                    self._grow(threads, scratch_size)
-                for _, bell in self.workers[: threads - 1]:
-                    if bell.locked():
-                        bell.release()
-                left = _lead(self.board, self.scratch, function, arguments, jobs, left, threads)
+                if threads > len(self.scratch) or scratch_size >= self.scratch.shape[1]:
+                    self._grow_scratch(threads, scratch_size)
+                if threads > 1 and not parallel:
+                    self._wake(threads - 1)
+                left = _lead(board, self.scratch, function, arguments, jobs, left, threads, parallel, member)
 
-    def _grow(self, threads: int, scratch_size: int) -> None:
-        """KeyboardInterrupt may stop this at any line, so a worker is listed only once it has scratch and runs."""
+    def _grow_scratch(self, threads: int, scratch_size: int) -> None:
         size = max(self.scratch.shape[1], (scratch_size // _PAGE + 1) * _PAGE)
-        scratch = aligned_empty((max(threads, len(self.workers) + 1), size), np.uint8, _PAGE)
+        scratch = aligned_empty((max(threads, len(self.scratch)), size), np.uint8, _PAGE)
         scratch[:] = 0  # unused lanes are computed too, and stray subnormals there would be slow
         self.scratch = scratch
-        while len(self.workers) + 1 < threads and not self.closed:
+
+    def _wake(self, count: int) -> None:
+        """KeyboardInterrupt may stop this at any line, so a worker is listed only once it runs."""
+        while len(self.workers) < count and not self.closed:
             # Compiled here, since a fork must not find a worker holding the compiler's lock.
             _help.compile((numba.typeof(self.board), types.int64))
             (bell := threading.Lock()).acquire()
@@ -161,6 +212,9 @@ class _Pool:
             self.workers.append((worker, bell))
             if hasattr(os, "sched_setaffinity") and (cpus := allowed_cpus()) != os.sched_getaffinity(0):
                 os.sched_setaffinity(worker.native_id or 0, cpus)
+        for _, bell in self.workers[:count]:
+            if bell.locked():
+                bell.release()
 
     def _serve(self, thread: int, bell: threading.Lock) -> None:
         while bell.acquire() and not self.closed:
@@ -178,7 +232,7 @@ class _Pool:
 
 _pool = _Pool()
 atexit.register(_pool.close)
-os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+os.register_at_fork(after_in_child=partial(_pool.__init__, forked=True))  # type: ignore[misc]
 
 
 def run_jobs(function: int, arguments: int, jobs: int, threads: int, scratch_size: int) -> None:
