@@ -1,16 +1,19 @@
 """`load_mask`: one door for every way of giving a mask."""
 
 import os
-import sys
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from attnbench.errors import EmptyMaskError, InputError
-from attnbench.masks.arrays import from_array, from_sparse
+from attnbench.masks.arrays import Reading, from_array, from_sparse, is_sparse, on_host
+from attnbench.masks.block_mask import from_block_mask, is_block_mask
 from attnbench.masks.files import suitesparse
 from attnbench.masks.files.read import read_mask
+from attnbench.masks.graphs import with_edges_added
 from attnbench.masks.mask import Mask, checked_shape
-from attnbench.masks.patterns.parse import build_pattern, looks_like_pattern, with_rules_in
+from attnbench.masks.patterns.parse import build_pattern
+from attnbench.masks.place import Place
+from attnbench.masks.text import names_file
 from attnbench.masks.user_rule import UserRule, from_rule
 from attnbench.stages import stage
 
@@ -22,51 +25,73 @@ def load_mask(
     *,
     batch: int | None = None,
     head: int | None = None,
+    undirected: bool = False,
+    self_loops: bool = False,
+    keep_values: bool = False,
 ) -> Mask:
-    """The mask of a path, a pattern, a SciPy sparse matrix, a boolean array or a function of query and key indices.
+    """The mask of a path, a pattern, a sparse matrix, a boolean array, a function of indices or a `BlockMask`.
 
-    `drop_zeros` leaves out stored entries whose value is zero. `shape`, n or (m, n), sizes a function, or a pattern
-    that gives no size. `batch` and `head` go to a FlexAttention `mask_mod`. Raises InputError, a ValueError, for a bad
-    or empty mask, and FileNotFoundError.
+    drop_zeros: leave out stored entries whose value is zero.
+    shape: n or (m, n). It sizes a function, an edge list, or a pattern that gives no size.
+    batch, head: the indices that a FlexAttention `mask_mod` or `BlockMask` gets.
+    undirected, self_loops: add the transpose, or the diagonal, to a square mask.
+    keep_values: keep a file's or a sparse matrix's values, as `Mask.values`.
+
+    Raises InputError, a ValueError, for a bad or empty mask, and FileNotFoundError.
     """
-    if isinstance(source, Mask):
-        return source
     size = None if shape is None else checked_shape(shape if isinstance(shape, tuple | list) else (shape, shape))
-    with stage("build"):
-        if isinstance(source, str | os.PathLike):
-            mask = _from_text(source, drop_zeros, size)
-            mask.label = os.fspath(source)
-        elif callable(source):
-            if size is None:
-                raise InputError("a function has no size of its own: use load_mask(function, shape=(m, n))")
-            mask = from_rule(UserRule(source, batch=batch, head=head), size)
-            mask.label = getattr(source, "__name__", "rule")
-        elif "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(source):
-            mask = from_sparse(source, drop_zeros)
-        else:
-            mask = from_array(source)
-    if not len(mask.starts):
-        zeros = f" once its {mask.stored_zeros:,} stored zeros are dropped" if mask.stored_zeros else ""
-        raise EmptyMaskError(f"{mask.label}: the mask has no entries{zeros}")
+    mask = build_mask(
+        on_host(source), Reading(size, drop_zeros, undirected, self_loops, keep_values), Place(batch, head)
+    )
+    if mask is not source:
+        require_entries([mask])
     return mask
 
 
-def names_file(source: str) -> bool:
-    """Whether `load_mask` takes this text for a path, existing or not."""
-    return os.path.exists(source) or not looks_like_pattern(source)
+def build_mask(source: Any, reading: Reading, place: Place) -> Mask:
+    """The mask, even an empty one, of a source that has been through `on_host`."""
+    with stage("build"):
+        mask = _as_given(source, reading, place)
+        if reading.drop_zeros and mask.keeps_zeros:
+            raise InputError(f"{mask.label}: this Mask holds its stored zeros already: load it with drop_zeros=True")
+        if reading.keep_values and mask.values is None:
+            raise InputError(
+                f"{mask.label}: the mask has no values. They come from a sparse matrix, a Matrix Market file "
+                "that is not a pattern, an edge list's third column, or a Mask that was loaded with keep_values=True"
+            )
+        return with_edges_added(mask, reading.undirected, reading.self_loops)
 
 
-def relative_to(source: str, folder: Path) -> str:
-    """The same mask, where the paths in `source` start from `folder`."""
-    path = os.path.join(folder, os.path.expanduser(source))
-    return with_rules_in(source, folder) if looks_like_pattern(source) and not os.path.exists(path) else path
+def require_entries(masks: Sequence[Mask]) -> None:
+    if not any(len(mask.starts) for mask in masks):
+        mask = masks[0]
+        zeros = f" once its {mask.stored_zeros:,} stored zeros are dropped" if mask.stored_zeros else ""
+        raise EmptyMaskError(f"{mask.label}: the mask has no entries{zeros}")
 
 
-def _from_text(source: str | os.PathLike[str], drop_zeros: bool, shape: tuple[int, int] | None) -> Mask:
+def _as_given(source: Any, reading: Reading, place: Place) -> Mask:
+    if isinstance(source, Mask):
+        return source
+    if isinstance(source, str | os.PathLike):
+        mask = _from_text(source, reading, place)
+        mask.label = os.fspath(source)
+        return mask
+    if callable(source):
+        if reading.shape is None:
+            raise InputError("a function has no size of its own: use load_mask(function, shape=(m, n))")
+        mask = from_rule(UserRule(source), place, reading.shape)
+        mask.label = getattr(source, "__name__", "rule")
+        return mask
+    if is_block_mask(source):
+        return from_block_mask(source, place)
+    return from_sparse(source, reading) if is_sparse(source) else from_array(source)
+
+
+def _from_text(source: str | os.PathLike[str], reading: Reading, place: Place) -> Mask:
     if not isinstance(source, str) or names_file(source):
         if os.fspath(source).endswith(".py"):
             raise InputError(f"{source}: name the rule and the size too, as in {source}:FUNCTION:n=1024")
-        return read_mask(os.path.expanduser(source), drop_zeros)
+        return read_mask(os.path.expanduser(source), reading)
     if source.lower().startswith(suitesparse.PREFIX):
-        return suitesparse.load_suitesparse(source, drop_zeros)
-    return build_pattern(source, shape)
+        return suitesparse.load_suitesparse(source, reading)
+    return build_pattern(source, reading.shape, place)

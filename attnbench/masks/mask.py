@@ -22,6 +22,7 @@ _RANGES_AT_ONCE = 1 << 16  # so that the temporary arrays stay in the cache
 MAX_SIDE = 2**31 - 2  # keys are int32, and a run's stop is one past its last key
 _PITCH = 1 << 32
 _BLOCK_WORK = 1 << 16
+_PLANS_KEPT = 16
 
 # rule(convert) gives a function of query and key indices. `convert` turns each NumPy table that the function looks
 # things up in into the caller's kind of array, so one formula serves NumPy and FlexAttention.
@@ -42,8 +43,11 @@ class Mask:
         self.stops = np.ascontiguousarray(stops, np.int32)
         self.label = f"{self.shape[0]}x{self.shape[1]} array"  # the path or pattern, where there is one
         self.rule: Rule | None = None
-        self.stored_zeros = 0
+        self.stored_zeros = 0  # in its file or matrix, whether kept or dropped
+        self.keeps_zeros = False  # whether some entry came from a stored zero
+        self.values: NDArray[np.float64] | None = None  # with `keep_values`: one an entry, in the order of `to_scipy`
         self._derived: dict[Hashable, Any] = {}
+        self._plans: dict[Hashable, Any] = {}  # the one that was used longest ago comes first
 
     @classmethod
     def from_csr(cls, shape: tuple[int, int], indptr: NDArray[Any], indices: NDArray[Any]) -> Mask:
@@ -108,14 +112,18 @@ class Mask:
     def from_dense(cls, keep: NDArray[np.bool_]) -> Mask:
         """From a boolean array, which may be a memory map: only a few rows are in memory at a time."""
         m, n = checked_shape(keep.shape)
+        if m > 1 and not keep.strides[0]:  # one row, broadcast
+            return cls.from_dense(keep[:1]).take_rows(np.zeros(m, np.int64))
 
         def build(first: int, end: int) -> Mask:
             framed = np.zeros((end - first) * (n + 1) + 1, bool)
             # A transposed array is first copied as it lies, so that it is turned round within the cache.
             framed[1:].reshape(-1, n + 1)[:, :n] = keep[first:end].copy("K") if keep.strides[1] > 1 else keep[first:end]
             edges = np.flatnonzero(framed[1:] != framed[:-1])
-            edges += edges // (n + 1) * (_PITCH - n - 1)
-            return cls._from_flat((end - first, n), edges[::2], edges[1::2])
+            row_starts = np.arange(end - first + 1) * (n + 1)
+            offsets = np.searchsorted(edges, row_starts)
+            edges -= row_starts[:-1].repeat(offsets[1:] - offsets[:-1])
+            return cls((end - first, n), offsets // 2, edges[::2], edges[1::2])
 
         return cls.from_row_blocks((m, n), m * n // 8, build)
 
@@ -175,6 +183,7 @@ class Mask:
             return Mask._covered(parts[0].shape, starts, stops, times)
 
         combined = Mask.from_row_blocks(self.shape, runs, build)
+        combined.keeps_zeros = self.keeps_zeros or other.keeps_zeros
         if self.rule and other.rule:
             combined.rule = partial(_joined_rule, self.rule, other.rule, join)
         return combined
@@ -195,13 +204,46 @@ class Mask:
         return f"<Mask {self.label}: {self.shape[0]} x {self.shape[1]}, {self.nnz} entries>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_derived": {}}
+        return self.__dict__ | {"_derived": {}, "_plans": {}}
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
-        """Keep something derived from this mask alone, such as a plan, for as long as the mask lives."""
+        """Keep something derived from this mask alone, for as long as the mask lives."""
         if key not in self._derived:
             self._derived[key] = build()
         return self._derived[key]
+
+    def cached_plan(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Like `cached`, for keys without end, such as those that hold a batch size. Only the last few used stay."""
+        if (plan := self._plans.pop(key, None)) is None:
+            plan = build()
+            for old in list(self._plans)[: 1 - _PLANS_KEPT]:
+                self._plans.pop(old, None)  # another thread may have come first
+        self._plans[key] = plan
+        return plan
+
+    @property
+    def T(self) -> Mask:
+        """The transpose: each key attends to the queries that attended to it."""
+        return self.cached(Mask._transposed, self._transposed)
+
+    def _transposed(self) -> Mask:
+        m, n = self.shape
+        require_memory(24 * n + 64 * len(self.starts), f"transposing {self.label}")
+        if self.nnz <= 8 * len(self.starts):
+            transposed = Mask.from_csr((n, m), *self._csc())
+        else:
+            # A column's run starts at an entry with none above it, and stops below an entry with none below it.
+            offsets = self.offsets
+            here = Mask((m + 1, n), np.append(offsets, offsets[-1]), self.starts, self.stops)
+            above = Mask((m + 1, n), np.append(0, offsets), self.starts, self.stops)
+            transposed = Mask((n, m), *(here & ~above)._csc(), (above & ~here)._csc()[1])
+        transposed.label, transposed.keeps_zeros = f"{self.label}, transposed", self.keeps_zeros
+        transposed.rule = partial(_transposed_rule, self.rule) if self.rule else None
+        return transposed
+
+    def _csc(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        by_column = self.to_scipy().tocsc()
+        return by_column.indptr, by_column.indices
 
     def causal(self) -> Mask:
         """This mask cut to `key <= query + n - m`."""
@@ -277,6 +319,16 @@ class Mask:
 
         return self.cached(Mask.csr, build)
 
+    def entry_indices(self, queries: ArrayLike, keys: ArrayLike) -> NDArray[np.int64]:
+        """Where each of these entries comes in `to_scipy()`, which is the order of an edge bias."""
+        queries, keys = np.broadcast_arrays(queries, keys)
+        places, run_rows = _flat(queries, keys), self.run_rows()
+        run = np.searchsorted(_flat(run_rows, self.stops), places, side="right")
+        absent = places < np.append(_flat(run_rows, self.starts), np.iinfo(np.int64).max)[run]
+        if (absent := absent | (keys < 0) | (keys >= self.shape[1])).any():
+            raise InputError(f"{self.label} has no entry for query {queries[absent][0]} and key {keys[absent][0]}")
+        return np.cumsum(self.stops - self.starts, dtype=np.int64)[run] - (self.stops[run] - keys)
+
     def to_scipy(self) -> scipy.sparse.csr_array:
         """A new boolean CSR array."""
         import scipy.sparse
@@ -326,6 +378,11 @@ def checked_shape(shape: tuple[int, ...]) -> tuple[int, int]:
 
 def _causal_rule(shift: int, convert: Callable[[NDArray[Any]], Any]) -> Callable[[Any, Any], Any]:
     return lambda query, key: key <= query + shift
+
+
+def _transposed_rule(rule: Rule, convert: Callable[[NDArray[Any]], Any]) -> Callable[[Any, Any], Any]:
+    original = rule(convert)
+    return lambda query, key: original(key, query)
 
 
 def _joined_rule(

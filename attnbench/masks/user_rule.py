@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnbench.errors import InputError
+from attnbench.errors import InputError, TooLargeError
 from attnbench.masks.mask import Mask
+from attnbench.masks.place import AXES, Place, Unread
 from attnbench.user_code import describe_error, load_object
 
 _MOST_PAIRS = 1 << 38  # about ten minutes of array operations
 _MOST_SINGLE_CALLS = 1 << 26
 Evaluate = Callable[[NDArray[np.int64], NDArray[np.int64]], Any]  # queries and keys, both 1-D, to a table
+Way = Callable[..., Evaluate]  # from the function and, for a mask_mod, its batch and head indices
 
 
 @dataclass
@@ -62,34 +64,75 @@ class UserRule:
         return partial(function, **self.keywords) if self.keywords else function, len(wanted) == 4
 
 
-def from_rule(rule: UserRule, shape: tuple[int, int]) -> Mask:
+def from_rule(rule: UserRule, place: Place, shape: tuple[int, int]) -> Mask:
+    """The rule's mask at this place, unless the rule names its own."""
     m, n = shape
     if m * n > _MOST_PAIRS:
         raise InputError(f"a rule is tried on every pair, and {m:,} x {n:,} are too many: use a pattern or a file")
+    mask = apply_rule(rule, place, m * n, partial(tabulate, shape))
+    mask.rule = replace(
+        rule,
+        batch=place.batch if rule.batch is None else rule.batch,
+        head=place.head if rule.head is None else rule.head,
+    )
+    return mask
+
+
+def apply_rule(rule: UserRule, place: Place, pairs: int, build: Callable[[Evaluate], Mask]) -> Mask:
+    """`build`, which tries about `pairs` pairs, with the first way of calling the rule that works."""
     function, is_mask_mod = rule.resolve()
-    fixed = {"batch": rule.batch, "head": rule.head} if is_mask_mod else {}
-    if not is_mask_mod and (rule.batch, rule.head) != (None, None):
+    named = {axis: index for axis in AXES if (index := getattr(rule, axis)) is not None}
+    if named and not is_mask_mod:
         raise InputError("batch= and head= are for a rule of (batch, head, query, key)")
+    indices = {axis: named.get(axis, getattr(place, axis)) for axis in AXES if is_mask_mod}
     errors = []
-    for way in _ways(is_mask_mod, m * n):
+    for way in _ways(is_mask_mod, pairs):
         try:
-            mask = _tabulate(way(function, *(index or 0 for index in fixed.values())), shape)
+            mask, read = _with_fewest_indices(build, partial(way, function), indices, place.read | named.keys())
         except InputError:
             raise
         except Exception as error:
             errors.append(error)
             continue
-        _refuse_unnamed_axes(mask, partial(way, function), fixed)
-        mask.rule = rule
+        for axis in read:
+            if indices[axis] is None and _has_second(axis, partial(way, function), indices):
+                raise InputError(f"the rule depends on its {axis} index: say which mask you mean, as in {axis}=0")
+        place.read.update(set(read) - named.keys())
         return mask
     # That arrays do not suit `if` and `and` is not the news where single numbers fail as well.
     failure = next((error for error in errors if not _is_branching(error)), errors[0])
     code = getattr(getattr(function, "func", function), "__code__", None)
-    advice = "; at this size, write it with &, | and ~, which work on arrays" * _is_branching(errors[0])
-    raise InputError(
-        f"the rule failed: {describe_error(failure, code.co_filename if code else '')}"
-        + (advice if m * n > _MOST_SINGLE_CALLS else "")
-    ) from failure
+    message = f"the rule failed: {describe_error(failure, code.co_filename if code else '')}"
+    if pairs > _MOST_SINGLE_CALLS and _is_branching(errors[0]):
+        message += "; at this size, write it with &, | and ~, which work on arrays"
+    raise InputError(message) from failure
+
+
+def _with_fewest_indices(
+    build: Callable[[Evaluate], Mask], way: Way, indices: dict[str, int | None], needed: set[str]
+) -> tuple[Mask, tuple[str, ...]]:
+    """The mask, and the indices that it took. A mask that came out with an index withheld holds for all its values."""
+    for given in ((), ("head",), ("batch",)):
+        if indices and needed <= set(given):
+            uses: list[bool] = []
+            try:
+                mask = build(way(*(index or 0 if axis in given else Unread(uses) for axis, index in indices.items())))
+            except TooLargeError:
+                raise
+            except Exception:
+                continue
+            if not uses:  # the rule may have caught the error itself
+                return mask, given
+    return build(way(*(index or 0 for index in indices.values()))), tuple(indices)
+
+
+def _has_second(axis: str, way: Way, indices: dict[str, int | None]) -> bool:
+    """False for a rule whose tables hold a single batch item or head, since it can mean no other."""
+    try:
+        way(*(1 if name == axis else index or 0 for name, index in indices.items()))(np.arange(1), np.arange(1))
+    except Exception as error:
+        return not isinstance(error, IndexError)
+    return True
 
 
 def _required(function: Callable[..., Any], keywords: dict[str, Any]) -> list[str]:
@@ -105,7 +148,7 @@ def _required(function: Callable[..., Any], keywords: dict[str, Any]) -> list[st
     ]
 
 
-def _ways(is_mask_mod: bool, pairs: int) -> Iterator[Callable[..., Evaluate]]:
+def _ways(is_mask_mod: bool, pairs: int) -> Iterator[Way]:
     """How the function might expect to be called, the likeliest first. PyTorch is slow to import."""
     torch_first = is_mask_mod and "torch" in sys.modules
     if not torch_first:
@@ -122,20 +165,22 @@ def _ways(is_mask_mod: bool, pairs: int) -> Iterator[Callable[..., Evaluate]]:
         yield _on_numbers
 
 
-def _on_arrays(function: Callable[..., Any], *fixed: int) -> Evaluate:
-    return lambda queries, keys: function(*map(np.int64, fixed), queries[:, None], keys[None, :])
+def _on_arrays(function: Callable[..., Any], *indices: int | Unread) -> Evaluate:
+    leading = [index if type(index) is Unread else np.int64(index) for index in indices]  # type: ignore[arg-type]
+    return lambda queries, keys: function(*leading, queries[:, None], keys[None, :])
 
 
-def _on_numbers(function: Callable[..., Any], *fixed: int) -> Evaluate:
-    return lambda queries, keys: [[function(*fixed, q, k) for k in keys.tolist()] for q in queries.tolist()]
+def _on_numbers(function: Callable[..., Any], *indices: int | Unread) -> Evaluate:
+    return lambda queries, keys: [[function(*indices, q, k) for k in keys.tolist()] for q in queries.tolist()]
 
 
-def _on_tensors(device: str, function: Callable[..., Any], *fixed: int) -> Evaluate:
+def _on_tensors(device: str, function: Callable[..., Any], *indices: int | Unread) -> Evaluate:
     """Under vmap, as in FlexAttention: a mask_mod is written for single indices, and may reduce or stack."""
     import torch
 
     tensor = partial(torch.as_tensor, device=device)
-    table = torch.vmap(torch.vmap(partial(function, *map(tensor, fixed)), (None, 0)), (0, None))
+    leading = [index.posing_as(tensor(0)) if type(index) is Unread else tensor(index) for index in indices]
+    table = torch.vmap(torch.vmap(lambda query, key: function(*leading, query, key), (None, 0)), (0, None))
     return lambda queries, keys: table(tensor(queries), tensor(keys)).cpu()
 
 
@@ -143,7 +188,7 @@ def _is_branching(error: Exception) -> bool:
     return "ambiguous" in str(error) or "control flow" in str(error)
 
 
-def _tabulate(evaluate: Evaluate, shape: tuple[int, int]) -> Mask:
+def tabulate(shape: tuple[int, int], evaluate: Evaluate) -> Mask:
     keys = np.arange(shape[1])
     return Mask.from_row_blocks(
         shape,
@@ -157,16 +202,3 @@ def _table(evaluate: Evaluate, queries: NDArray[np.int64], keys: NDArray[np.int6
     if table.dtype != bool and (other := table[(table != 0) & (table != 1)]).size:
         raise InputError(f"a mask rule returns true (attend) or false, but this one returned {other.flat[0]}")
     return np.broadcast_to(table.astype(bool, copy=False), (len(queries), len(keys)))
-
-
-def _refuse_unnamed_axes(mask: Mask, way: Callable[..., Evaluate], fixed: dict[str, int | None]) -> None:
-    """One mask serves all heads and batch items, so a rule that tells them apart would be timed as another problem."""
-    rows, keys = np.unique(np.linspace(0, mask.shape[0] - 1, 8).astype(np.int64)), np.arange(mask.shape[1])
-    for axis in (axis for axis, index in fixed.items() if index is None):
-        for other in (1, 2, 4, 8, 16, 32):
-            try:
-                table = _table(way(*(other if name == axis else at or 0 for name, at in fixed.items())), rows, keys)
-            except Exception:  # its tables end there
-                break
-            if not np.array_equal(table, mask.take_rows(rows).to_dense()):
-                raise InputError(f"the rule gives another mask for {axis} {other}: say which one you mean with {axis}=")

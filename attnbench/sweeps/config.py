@@ -13,7 +13,7 @@ from typing import Any
 from yaml import MappingNode, Node, SequenceNode
 
 from attnbench.errors import InputError, naming
-from attnbench.masks.load import relative_to
+from attnbench.masks.text import relative_to
 from attnbench.problem.case import DISTRIBUTIONS, OPTIONS, Case
 from attnbench.problem.options import adapter, make_case, parse_option, suggestion
 from attnbench.sweeps.config_masks import expand_mask

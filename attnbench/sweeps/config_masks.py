@@ -8,7 +8,8 @@ from pathlib import Path
 
 from attnbench.errors import InputError
 from attnbench.masks.files import suitesparse
-from attnbench.masks.patterns.parse import check_pattern, looks_like_pattern
+from attnbench.masks.patterns.parse import check_pattern
+from attnbench.masks.text import names_file
 
 _MASK_FILE = re.compile(r"(?i)\.(s?mtx(\.(gz|bz2|xz))?|tar\.gz|np[yz])$")
 _LIST = re.compile(r"(?<==)\[([^\]]*)\]")
@@ -23,7 +24,7 @@ def expand_mask(text: str, folder: Path) -> list[str]:
         return [text]
     if re.fullmatch(r"\w+=[^/]*", text):
         raise InputError(f"{text!r} looks like the end of a pattern that YAML split at a comma: quote the pattern")
-    if looks_like_pattern(text):
+    if not names_file(text, folder):
         parts = [part.split(",") if index % 2 else [part] for index, part in enumerate(_LIST.split(text))]
         patterns = ["".join(piece.strip() for piece in choice) for choice in product(*parts)]
         for pattern in patterns:

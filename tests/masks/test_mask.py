@@ -1,6 +1,7 @@
 """The Mask type against plain boolean arrays."""
 
 import pickle
+import weakref
 from fractions import Fraction
 
 import numpy as np
@@ -181,3 +182,37 @@ def test_what_a_user_keeps_with_a_mask_does_not_displace_its_own():
     mask.cached("causal", lambda: True)
     assert mask.csr()[1].tolist() == [0, 1, 0, 1]
     assert mask.causal().nnz == 3
+
+
+def test_only_the_plans_that_were_used_last_stay_but_what_a_user_keeps_does():
+    mask = Mask.from_ranges((4, 4), 0, 4)
+    own, busy = [mask.cached(key, object) for key in range(100)], mask.cached_plan("busy", object)
+    plans = []
+    for batch in range(100):
+        plans.append(weakref.ref(mask.cached_plan(batch, set)))
+        assert mask.cached_plan("busy", object) is busy
+    assert [plan() is not None for plan in plans] == [False] * 85 + [True] * 15
+    assert [mask.cached(key, object) for key in range(100)] == own
+
+
+@quickly
+@given(arrays(longest=30), st.sampled_from([1, 10]))
+def test_the_transpose(drawn, width):
+    keep = drawn[0].repeat(width, axis=1)
+    assert_is(Mask.from_dense(keep).T, keep.T)
+
+
+def test_transposing_follows_the_runs_and_not_the_entries():
+    n = 300_000
+    assert Mask.from_ranges((n, n), 0, np.arange(n) + 1).T.digest == Mask.from_ranges((n, n), np.arange(n), n).digest
+
+
+@quickly
+@given(arrays())
+def test_the_index_of_each_entry(drawn):
+    (keep,), mask = drawn, Mask.from_dense(drawn[0])
+    rows, keys = np.nonzero(keep)
+    assert mask.entry_indices(rows[::-1], keys[::-1]).tolist() == list(range(len(rows)))[::-1]
+    for absent in [*np.argwhere(~keep)[:9], (0, -1), (-1, 0), (len(keep), 0), (0, 2**32)]:
+        with pytest.raises(InputError, match="has no entry"):
+            mask.entry_indices(*absent)

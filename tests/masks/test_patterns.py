@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from attnbench import load_mask
 from attnbench.errors import EmptyMaskError, InputError, TooLargeError
-from attnbench.masks.load import names_file, relative_to
 from attnbench.masks.patterns.catalogue import PATTERNS
 from attnbench.masks.picture import text_picture
+from attnbench.masks.text import files_of, names_file, relative_to
 
 quickly = settings(max_examples=40, deadline=None, derandomize=True)
 
@@ -290,3 +290,10 @@ def test_the_manual_shows_every_pattern_as_it_is():
     for size, text, picture in shown:
         if "seed" not in text:  # NumPy does not promise the same draws in every version
             assert text_picture(load_mask(text), int(size)) == picture
+
+
+def test_the_files_that_a_text_names(tmp_path):
+    (rules := tmp_path / "a+b.py").touch()
+    assert files_of(f"{rules}:band:n=8&causal+other.py:rule") == [str(rules), "other.py"]
+    assert files_of("~/causal:n=8.mtx") == [str(Path.home() / "causal:n=8.mtx")]
+    assert files_of("window:n=8,radius=1&causal") == files_of("suitesparse:HB/bcsstk33") == []

@@ -106,7 +106,7 @@ def test_a_rule_is_evaluated_in_bounded_memory():
         (":band:n=9,head=1", "for a rule of (batch, head, query, key)"),
         (":band:n=9000000", "too many"),
         (":sliding:n=9", "not (size); give any other argument as key=value"),
-        (":by_head:n=9", "another mask for head 1"),
+        (":by_head:n=9", "depends on its head index"),
         (":broken:n=9", "NameError: name 'missing' is not defined (rules.py, line 12: return q >= missing)"),
     ],
 )
@@ -121,7 +121,7 @@ def test_a_bad_rule_in_a_file(rules, text, message):
         (lambda q, k: q >= k, None, "shape=(m, n)"),
         (lambda q, k: q - k, 4, "returned -1"),
         (lambda q, k: None, 4, "returned None"),
-        (lambda b, h, q, k: k <= q + b, 4, "another mask for batch 1"),
+        (lambda b, h, q, k: k <= q + b, 4, "depends on its batch index"),
         (lambda q, k: q > k or q < k, 100000, "write it with &, | and ~"),
         (lambda q, k: q > k or 1 / 0, 4, "ZeroDivisionError"),
     ],
@@ -153,3 +153,34 @@ def test_a_users_file_that_fails_shows_its_real_error(tmp_path, source, message)
     for _ in range(2):
         with pytest.raises(InputError, match=re.escape(message)):
             load_object(tmp_path / "mine.py", "x")
+
+
+def swallowing(b, h, q, k):
+    try:
+        return k <= q + np.arange(100)[h + 1] // 99
+    except Exception:
+        return k <= q
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda b, h, q, k: (k <= q) | (h == 37),
+        lambda b, h, q, k: (k <= q) | ((q == 3) & (np.arange(64)[h] == 63)),
+        lambda b, h, q, k: k <= q + {11: 1}.get(h, 0),
+        lambda b, h, q, k: (k <= q) | np.isin(h, [5, 7]),
+        lambda b, h, q, k: k <= q + (f"{h}" == "5"),
+        lambda b, h, q, k: k <= q + (h // 9 if isinstance(h, int | np.integer) else 0),
+        lambda b, h, q, k: k <= q or (q == 7 and h > 40),
+        swallowing,
+    ],
+)
+def test_no_use_of_an_unnamed_index_goes_unseen(rule):
+    with pytest.raises(InputError, match="depends on its head index"):
+        load_mask(rule, shape=9)
+    assert np.array_equal(load_mask(rule, shape=9, head=0).to_dense(), np.tri(9))
+
+
+def test_a_rule_whose_table_holds_one_item_needs_no_index():
+    lengths = np.array([3])
+    assert load_mask(lambda b, h, q, k: k < lengths[b], shape=5).nnz == 15

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.errors import InputError
-from attnbench.masks.arrays import from_stored
+from attnbench.masks.arrays import Reading, from_stored
 from attnbench.masks.mask import Mask, checked_shape
 from attnbench.memory import require_memory
 from attnbench.stages import stage
@@ -34,19 +34,20 @@ class _Header(NamedTuple):
     line: int  # the size line's number
 
 
-def read_matrix_market(text: TextIO, drop_zeros: bool) -> Mask:
+def read_matrix_market(text: TextIO, reading: Reading) -> Mask:
     header = _read_header(text)
     parsed = _parse_body(text, header)
     with stage("build"):
-        if header.is_array:
-            return _from_columns(parsed.ravel() != 0, header)
-        rows, keys, zero = parsed.row, parsed.col, parsed.data == 0
+        rows, keys, values = _nonzeros(parsed.ravel(), header) if header.is_array else (*parsed.coords, parsed.data)
         del parsed  # the values are its largest part
+        if not reading.keep_values or not header.values:
+            values = values != 0
         if header.symmetry != "general":
             mirrored = rows != keys
-            pairs = (rows, keys), (keys, rows), (zero, zero)
-            rows, keys, zero = (np.concatenate((stored, image[mirrored])) for stored, image in pairs)
-        return from_stored(header.shape, rows, keys, zero, drop_zeros)
+            sign = -1 if header.symmetry == "skew-symmetric" and values.dtype != bool else True
+            rows, keys = np.concatenate((rows, keys[mirrored])), np.concatenate((keys, rows[mirrored]))
+            values = np.concatenate((values, sign * values[mirrored]))
+        return from_stored(header.shape, rows, keys, values, reading)
 
 
 def _read_header(text: TextIO) -> _Header:
@@ -176,11 +177,13 @@ def _explain(message: str, text: TextIO, header: _Header) -> str:
     return f"{found}: going by the banner, an entry is {', then '.join(parts)}"
 
 
-def _from_columns(nonzero: NDArray[np.bool_], header: _Header) -> Mask:
-    """An array file lists whole columns, or the parts of them on and below the diagonal."""
+def _nonzeros(listed: NDArray[Any], header: _Header) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """Their rows, keys and values. An array file lists whole columns, or their parts from the diagonal down."""
     m, n = header.shape
-    if header.symmetry == "general":
-        return Mask.from_dense(nonzero.reshape(n, m).T)
-    keep = np.zeros((n, n), bool)
-    keep[~np.tri(n, k=0 if header.symmetry == "skew-symmetric" else -1, dtype=bool)] = nonzero
-    return Mask.from_dense(keep | keep.T)
+    first_rows = (
+        np.arange(n) + (header.symmetry == "skew-symmetric") if header.symmetry != "general" else np.zeros(n, int)
+    )
+    column_ends, found = np.cumsum(m - first_rows), np.flatnonzero(listed)
+    require_memory(80 * len(found), f"a matrix of {len(found):,} non-zeros")
+    keys = np.searchsorted(column_ends, found, side="right")
+    return m - (column_ends[keys] - found), keys, listed[found]

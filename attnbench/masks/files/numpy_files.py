@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 
 from attnbench.errors import InputError
-from attnbench.masks.arrays import from_array, from_sparse
+from attnbench.masks.arrays import Reading, from_array, from_sparse
 from attnbench.masks.mask import Mask
 from attnbench.memory import require_memory
 from attnbench.stages import stage
@@ -21,7 +21,7 @@ def read_npy(path: str) -> Mask:
         return from_array(array)
 
 
-def read_npz(file: IO[bytes], drop_zeros: bool) -> Mask:
+def read_npz(file: IO[bytes], reading: Reading) -> Mask:
     import scipy.sparse
 
     with _as_damage("a SciPy sparse matrix"):
@@ -35,7 +35,7 @@ def read_npz(file: IO[bytes], drop_zeros: bool) -> Mask:
         file.seek(0)
         matrix = scipy.sparse.load_npz(file)
     with stage("build"):
-        return from_sparse(matrix, drop_zeros)
+        return from_sparse(matrix, reading)
 
 
 @contextmanager

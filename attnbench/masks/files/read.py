@@ -12,6 +12,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from attnbench.errors import InputError, naming
+from attnbench.masks.arrays import Reading
 from attnbench.masks.files.matrix_market import read_matrix_market
 from attnbench.masks.files.numpy_files import read_npy, read_npz
 from attnbench.masks.files.smtx import read_smtx
@@ -28,15 +29,15 @@ _NOT_MASKS = {
 _RUTHERFORD_BOEING = "Rutherford-Boeing form: download the Matrix Market form instead"
 
 
-def read_mask(path: str, drop_zeros: bool) -> Mask:
+def read_mask(path: str, reading: Reading) -> Mask:
     with stage("read"), naming(path):
         try:
             with open(path, "rb") as file:
                 if file.peek().startswith(b"\x93NUMPY"):
                     return read_npy(path)
                 if file.peek().startswith(b"PK"):
-                    return read_npz(file, drop_zeros)
-                return _read_stream(file, path, drop_zeros)
+                    return read_npz(file, reading)
+                return _read_stream(file, path, reading)
         except (FileNotFoundError, NotADirectoryError):
             raise FileNotFoundError(f"{path}: no such file") from None
         except IsADirectoryError:
@@ -49,13 +50,13 @@ def read_mask(path: str, drop_zeros: bool) -> Mask:
             raise InputError(f"the file is damaged or cut off ({error}): download or copy it again") from None
 
 
-def _read_stream(stream: Any, name: str, drop_zeros: bool) -> Mask:
+def _read_stream(stream: Any, name: str, reading: Reading) -> Mask:
     head = stream.peek(512)
     for magic, decompress in _DECOMPRESSORS.items():
         if head.startswith(magic):
-            return _read_stream(io.BufferedReader(decompress(stream)), name, drop_zeros)
+            return _read_stream(io.BufferedReader(decompress(stream)), name, reading)
     if head[257:262] == b"ustar":
-        return _read_archive(stream, drop_zeros)
+        return _read_archive(stream, reading)
     if not head:
         raise InputError("the file is empty")
     for start, reason in _NOT_MASKS.items():
@@ -69,12 +70,12 @@ def _read_stream(stream: Any, name: str, drop_zeros: bool) -> Mask:
     text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
     try:
         is_smtx = ".smtx" in suffixes and b"matrixmarket" not in head.lower()
-        return read_smtx(text) if is_smtx else read_matrix_market(text, drop_zeros)
+        return read_smtx(text) if is_smtx else read_matrix_market(text, reading)
     finally:
         text.detach()
 
 
-def _read_archive(stream: Any, drop_zeros: bool) -> Mask:
+def _read_archive(stream: Any, reading: Reading) -> Mask:
     """SuiteSparse keeps the matrix in NAME/NAME.mtx, beside right-hand sides and other auxiliary files."""
     with tarfile.open(fileobj=stream, mode="r:") as archive:
         files: dict[PurePosixPath, tarfile.TarInfo] = {}
@@ -93,7 +94,7 @@ def _read_archive(stream: Any, drop_zeros: bool) -> Mask:
                 f"the archive has no NAME/NAME.mtx, and {len(matrices)} other matrix files: unpack it and name one"
             )
         with naming(str(matrices[0])):
-            mask = _read_stream(archive.extractfile(files[matrices[0]]), matrices[0].name, drop_zeros)
+            mask = _read_stream(archive.extractfile(files[matrices[0]]), matrices[0].name, reading)
     while stream.read(1 << 20):  # the checksum comes last
         pass
     return mask

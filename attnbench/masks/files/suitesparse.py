@@ -6,6 +6,7 @@ from pathlib import Path
 
 from attnbench.errors import InputError, TooLargeError, naming
 from attnbench.folders import cache_folder
+from attnbench.masks.arrays import Reading
 from attnbench.masks.files.read import read_mask
 from attnbench.masks.files.write import replacing
 from attnbench.masks.mask import Mask
@@ -16,7 +17,7 @@ _DEFAULT_URL = "https://sparse.tamu.edu/MM"
 _TIMEOUT_SECONDS = 30  # of silence, not for the whole transfer
 
 
-def load_suitesparse(source: str, drop_zeros: bool) -> Mask:
+def load_suitesparse(source: str, reading: Reading) -> Mask:
 
     name = source[len(PREFIX) :].strip()
     with naming(source):
@@ -28,7 +29,7 @@ def load_suitesparse(source: str, drop_zeros: bool) -> Mask:
             with stage("download"):
                 _download(url, path)
         try:
-            return read_mask(str(path), drop_zeros)
+            return read_mask(str(path), reading)
         except TooLargeError:
             raise
         except InputError as error:

@@ -15,12 +15,12 @@ from attnbench.errors import InputError, naming
 from attnbench.masks.mask import Mask, checked_shape
 from attnbench.masks.patterns.catalogue import KINDS, PATTERNS
 from attnbench.masks.patterns.frame import Frame
+from attnbench.masks.place import Place
 from attnbench.masks.user_rule import UserRule, from_rule
 from attnbench.memory import require_memory
 
 _OPERATOR = re.compile(r"&|(?<![\d.][eE])\+|\+(?!\d)")  # not the sign in 1e+0
-_RULE = re.compile(r"(.+?\.py):(\w+)(?:[:,](.*))?")
-_FILE_SUFFIX = re.compile(r"(?i)\.(s?mtx|gz|bz2|xz|tar|np[yz])$")
+RULE = re.compile(r"(.+?\.py):(\w+)(?:[:,](.*))?")
 _NEXT_KEY = re.compile(r",(?!\s*[-\d.])")  # not a comma within a list of numbers
 
 
@@ -30,23 +30,13 @@ class _Term(NamedTuple):
     build: Callable[[Frame], Mask]
 
 
-def looks_like_pattern(text: str) -> bool:
-    """Whether text that names no existing file was meant as a pattern, perhaps a misspelt one."""
-    if _RULE.match(text):
-        return True
-    if _FILE_SUFFIX.search(text):
-        return False
-    start = re.match(r"\s*([A-Za-z_-]+)\s*(:|[+&]|$|[ ,(]\s*\w+\s*=)", text)
-    return bool(start and (start[2] or get_close_matches(start[1].lower(), PATTERNS, cutoff=0.8)))
-
-
-def build_pattern(text: str, shape: tuple[int, int] | None = None) -> Mask:
+def build_pattern(text: str, shape: tuple[int, int] | None, place: Place) -> Mask:
     """`shape` serves where the text gives no size."""
     union: list[list[_Term]] = []
-    for operation, term in _split_terms(text):
+    for operation, term in split_terms(text):
         if operation != "&":
             union.append([])
-        union[-1].append(_term(term))
+        union[-1].append(_rule_term(place, *rule.groups()) if (rule := RULE.fullmatch(term)) else _term(term))
     frame = _frame([term for product in union for term in product], shape)
 
     def build(term: _Term) -> Mask:
@@ -58,25 +48,17 @@ def build_pattern(text: str, shape: tuple[int, int] | None = None) -> Mask:
 
 def check_pattern(text: str) -> None:
     """Refuse an unknown pattern, key or value, with no mask built and no rule's file run."""
-    for _, term in _split_terms(text):
-        if not _RULE.fullmatch(term):
+    for _, term in split_terms(text):
+        if not RULE.fullmatch(term):
             _term(term)
 
 
-def with_rules_in(text: str, folder: Path) -> str:
-    """The same pattern, where the files of its rules are named from `folder`."""
-    return "".join(
-        operation + (os.path.join(folder, os.path.expanduser(term)) if _RULE.fullmatch(term) else term)
-        for operation, term in _split_terms(text, folder)
-    )
-
-
-def _split_terms(text: str, folder: Path = Path()) -> Iterator[tuple[str, str]]:
+def split_terms(text: str, folder: Path = Path()) -> Iterator[tuple[str, str]]:
     """Each term, after the operator before it. The path of a rule's file may itself hold a + or an &."""
     operation = ""
     while True:
         text = text.strip()
-        rule = _RULE.match(text)
+        rule = RULE.match(text)
         exists = rule and os.path.isfile(os.path.join(folder, os.path.expanduser(rule[1])))
         if not (found := _OPERATOR.search(text, rule.end(1) if rule and exists else 0)):
             yield operation, text
@@ -85,7 +67,7 @@ def _split_terms(text: str, folder: Path = Path()) -> Iterator[tuple[str, str]]:
         operation, text = found[0], text[found.end() :]
 
 
-def _rule_term(path: str, name: str, rest: str | None) -> _Term:
+def _rule_term(place: Place, path: str, name: str, rest: str | None) -> _Term:
     with naming(f"{path}:{name}"):
         written = _split_keys(rest or "")
         own = {key: _value(key, written.pop(key)) for key in ("n", "m", "batch", "head") if key in written}
@@ -93,7 +75,7 @@ def _rule_term(path: str, name: str, rest: str | None) -> _Term:
     rule = UserRule(
         None, (os.path.abspath(os.path.expanduser(path)), name), keywords, own.get("batch"), own.get("head")
     )
-    return _Term(f"{path}:{name}", [(key, own[key]) for key in "nm" if key in own], partial(from_rule, rule))
+    return _Term(f"{path}:{name}", [(key, own[key]) for key in "nm" if key in own], partial(from_rule, rule, place))
 
 
 def _literal(text: str) -> Any:
@@ -106,8 +88,6 @@ def _literal(text: str) -> Any:
 def _term(text: str) -> _Term:
     if not text:
         raise InputError("a pattern is missing beside a + or an &")
-    if rule := _RULE.fullmatch(text):
-        return _rule_term(*rule.groups())
     name, _, rest = text.partition(":")
     name = name.strip().lower()
     if name not in PATTERNS:
