@@ -6,22 +6,19 @@ from pathlib import Path
 
 import psutil
 
+from attnbench import cgroups
+
 THREAD_LIMIT = "ATTNBENCH_THREADS"  # the harness sets it, so that a kernel which calls `attention` keeps to --threads
-_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @cache
 def usable_cores() -> int:
-    """The physical cores that this process may use, given its affinity and its container's CPU quota."""
+    """The physical cores that this process may use, given its affinity and its cgroups' CPU quotas."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
     siblings = {cpu: Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus") for cpu in os.sched_getaffinity(0)}
     cores = len({path.read_text() if path.exists() else cpu for cpu, path in siblings.items()})
-    if _CONTAINER_QUOTA.exists():
-        quota, period = _CONTAINER_QUOTA.read_text().split()
-        if quota != "max":
-            return min(cores, max(1, int(quota) // int(period)))
-    return cores
+    return max(1, int(min([cores, *cgroups.cpu_quotas()])))
 
 
 def default_threads() -> int:

@@ -1,17 +1,17 @@
 """Host memory: refusing work that cannot fit before anything is allocated, and allocating."""
 
 import math
-from pathlib import Path
+import resource
 from typing import Any
 
 import numpy as np
 import psutil
 from numpy.typing import DTypeLike, NDArray
 
+from attnbench import cgroups
 from attnbench.errors import TooLargeError
 
 _ALWAYS_FITS = 1 << 24  # asking the system costs more than a small attention call does
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def format_bytes(size: float) -> str:
@@ -23,11 +23,12 @@ def format_bytes(size: float) -> str:
 
 
 def available_memory() -> int:
-    """Bytes that this process can still take. In a container psutil sees the host's memory, not the limit."""
-    available = psutil.virtual_memory().available
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        return min(available, int(limit) - psutil.Process().memory_info().rss)
-    return available
+    """Bytes that this process can still take, under the machine's memory, `ulimit -v` and `-d`, and its cgroups."""
+    room = [psutil.virtual_memory().available, *cgroups.memory_room()]
+    for kind, use in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            room.append(limit - getattr(psutil.Process().memory_info(), use, 0))
+    return max(0, min(room))
 
 
 def require_memory(size: float, what: str) -> None:

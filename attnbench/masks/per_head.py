@@ -131,7 +131,7 @@ class _Loader:
         return mask
 
     def _key(self, source: Any, item: int, head: int) -> Hashable:
-        name = source if isinstance(source, str | os.PathLike) else id(source)
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
         if isinstance(source, np.ndarray | Mask):
             return name
         return name, item if "batch" in self.read else None, head if "head" in self.read else None

@@ -8,8 +8,8 @@ from attnbench.errors import InputError, TooLargeError, naming
 from attnbench.folders import cache_folder
 from attnbench.masks.arrays import Reading
 from attnbench.masks.files.read import read_mask
-from attnbench.masks.files.write import replacing
 from attnbench.masks.mask import Mask
+from attnbench.output_files import replacing
 from attnbench.stages import stage
 
 PREFIX = "suitesparse:"

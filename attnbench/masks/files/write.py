@@ -3,11 +3,9 @@
 import bz2
 import gzip
 import io
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from attnbench.errors import InputError
 from attnbench.masks.files.smtx import write_smtx
 from attnbench.masks.mask import Mask
 from attnbench.memory import require_memory
+from attnbench.output_files import replacing
 
 Writer = Callable[[Mask, Any], None]
 
@@ -30,21 +29,6 @@ def writer_for(path: Path) -> Writer:
         if path.name.lower().endswith(suffix):
             return writer
     raise InputError(f"{path}: the name should end in one of {', '.join(_WRITERS)}")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is complete."""
-    partial = path.with_name(f".{os.urandom(8).hex()}.part")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror or error}") from None
-    finally:
-        if partial.exists():
-            partial.unlink()
 
 
 def _write_matrix_market(mask: Mask, file: Any) -> None:
