@@ -12,6 +12,7 @@ from attnbench.kernels.plan.windows import plan_windows, sample_windows
 from attnbench.masks.mask import Mask
 
 _MIXING_GAIN = 1.15  # a mix has more stages to wait for, so it must promise this much
+_BACKWARD_ENTRY = 1.2
 _PLACES = 32
 
 
@@ -29,6 +30,8 @@ def choose_best(mask: Mask, work: Work) -> Parts:
     by_rows = row_costs(work.variant, work.d, work.dv, mask.cached("locality", lambda: _locality(mask)))
     # What tiles leave over is scattered, however local the whole mask is.
     leftover: RowCosts = max(by_rows, row_costs(work.variant, work.d, work.dv))
+    if work.backward:  # each entry also adds to rows of dK and dV, which leave no room in the first cache
+        by_rows = leftover = leftover._replace(entry=_BACKWARD_ENTRY * leftover.entry)
     cost_of_rows = by_rows.entry * mask.nnz + by_rows.row * m
 
     cost, height, mix = cost_of_rows, 0, False

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from attnbench.kernels.cpu.variant import Variant
 
+BACKWARD_TIMES_FORWARD = 2.5  # five products against two
+_LEAST_SHARED = 30_000  # cycles of work for each thread; waking one for less loses time
 _FIRST_CACHE, _FIRST_CACHE_LOAD = 48 << 10, 0.5
 _FURTHER = ((768 << 10, 1.0), (6 << 20, 1.6), (math.inf, 3.0))  # bytes, and the cost of a load from that far
 
@@ -26,6 +28,10 @@ class RowCosts(NamedTuple):
     entry: float
     row: float
     partial: float  # writing one and merging it
+
+
+def threads_worth_waking(cycles: float, threads: int) -> int:
+    return max(1, min(int(cycles // _LEAST_SHARED), threads))
 
 
 def heights(variant: Variant) -> list[int]:

@@ -6,27 +6,34 @@ from typing import Any
 
 from attnbench.errors import InputError
 from attnbench.kernels.cpu import choice
-from attnbench.kernels.cpu.costs import heights, row_costs
+from attnbench.kernels.cpu.backward.launch import plan_backward
+from attnbench.kernels.cpu.costs import BACKWARD_TIMES_FORWARD, heights, row_costs
 from attnbench.kernels.cpu.launch import plan_forward
 from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.cpu.variant import variant_for
 from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Kernel, Plan
 from attnbench.masks.mask import Mask
 from attnbench.memory import available_memory, format_bytes
+from attnbench.problem.dtypes import INT8
 from attnbench.problem.problem import Problem
 
 _CYCLES_A_SECOND = 3e9
 
 
 class _NumbaKernel(Kernel):
-    features = ("item_masks",)
+    features = ("item_masks", "backward")
     libraries = ("numba", "llvmlite")
 
     @abstractmethod
     def choose(self, mask: Mask, work: Work, **tuning: Any) -> Parts: ...
 
+    def unsupported(self, problem: Problem) -> str | None:
+        beyond = [feature for feature in problem.features if feature != "item_masks"]
+        return f"it does not take {', '.join(beyond)} in int8" if beyond and problem.dtype is INT8 else None
+
     def plan(self, problem: Problem, **tuning: Any) -> Plan:
-        return plan_forward(problem, partial(self.choose, **tuning), (self.name, repr(tuning)))
+        plan = plan_backward if problem.backward else plan_forward
+        return plan(problem, partial(self.choose, **tuning), (self.name, repr(tuning)))
 
 
 class _Auto(_NumbaKernel):
@@ -58,7 +65,7 @@ class _Rows(_NumbaKernel):
         if size > available_memory() / 2:
             return f"listing every entry needs {format_bytes(size)}"
         cycles = problem.pairs * row_costs(variant_for(problem.dtype.name), problem.d, problem.dv).entry
-        seconds = cycles / (_CYCLES_A_SECOND * problem.threads)
+        seconds = cycles * (BACKWARD_TIMES_FORWARD if problem.backward else 1) / (_CYCLES_A_SECOND * problem.threads)
         return "it would take minutes on this many entries" if seconds > LONGEST_CALL_SECONDS else None
 
     def choose(self, mask: Mask, work: Work, **tuning: Any) -> Parts:

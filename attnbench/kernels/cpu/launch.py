@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnbench.kernels.cpu.arguments import address_of, call_fields, fold_bits, plan_fields
+from attnbench.kernels.cpu.costs import threads_worth_waking
 from attnbench.kernels.cpu.partials import partial_size
 from attnbench.kernels.cpu.pool import run_jobs
 from attnbench.kernels.cpu.schedule import Parts, Stage, Work, assemble, job_bounds
@@ -21,7 +22,6 @@ from attnbench.problem.problem import HeadGroup, Problem
 from attnbench.problem.tensors import Tensors
 from attnbench.stages import stage
 
-_LEAST_SHARED = 30_000  # cycles of work for each thread; waking one for less loses time
 _CACHED_BYTES = 1 << 20  # a problem whose K and V are smaller is never prefetched
 
 Choose = Callable[[Mask, Work], Parts]
@@ -48,7 +48,7 @@ def plan_forward(problem: Problem, choose: Choose, choice: Hashable) -> Plan:
     """`choice` tells this `choose` from others, among the plans that a mask keeps."""
     sizes = choice, problem.dtype.name, problem.d, problem.dv, problem.heads, problem.kv_heads, problem.threads
     programs = [
-        group.mask.cached((sizes, tuple(group.items), *group.heads), partial(_program, problem, group, choose))
+        group.mask.cached_plan((sizes, tuple(group.items), *group.heads), partial(_program, problem, group, choose))
         for group in problem.mask_groups
     ]
     launches = [launch for program in programs for launch in program.launches]
@@ -102,6 +102,6 @@ def _compile(stage: Stage, work: Work, whose: dict[str, Any], sizes: dict[str, i
     bounds = job_bounds(stage.costs, work)
     places = np.cumsum([0, *(-(-size // CACHE_LINE) * CACHE_LINE for size in stage.buffers)])
     arrays = stage.arrays | whose | {"bounds": bounds, "buffers": places}
-    parts, threads = len(bounds) - 1, int(np.clip(stage.costs.sum() * work.units // _LEAST_SHARED, 1, work.threads))
+    parts, threads = len(bounds) - 1, threads_worth_waking(stage.costs.sum() * work.units, work.threads)
     function, fields = compile_job(stage.job, stage.variant).address, plan_fields(arrays, parts=parts, **sizes)
     return _Launch(function, fields, work.units * parts, threads, int(places[-1]), arrays)

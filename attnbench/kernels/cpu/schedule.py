@@ -37,6 +37,7 @@ class Work(NamedTuple):
     units: int  # batch items times heads
     threads: int
     folded: int = 1  # row r of the mask stands for row `r // folded` of head `r % folded` in a group
+    backward: bool = False
 
 
 class Parts(NamedTuple):
@@ -44,6 +45,15 @@ class Parts(NamedTuple):
 
     windows: Windows | None
     listed: Listed | None
+
+    @property
+    def detail(self) -> str:
+        names = []
+        if self.windows is not None and len(self.windows.rows):
+            names.append(f"numba-tile, {self.windows.rows.shape[1]} rows, fill {self.windows.fill:.2f}")
+        if self.listed is not None and len(self.listed[0]):
+            names.append("numba-rows")
+        return " + ".join(names)
 
 
 class Stage(NamedTuple):
@@ -64,13 +74,11 @@ class Schedule(NamedTuple):
 
 def assemble(work: Work, parts: Parts) -> Schedule:
     """A row that ends up in more than one piece goes through partials."""
-    (windows, listed), stages, names = parts, [], []
+    (windows, listed), stages = parts, []
     if windows is not None and len(windows.rows):
         stages.append(_tile_stage(windows, work))
-        names.append(f"numba-tile, {windows.rows.shape[1]} rows, fill {windows.fill:.2f}")
     if listed is not None and len(listed[0]):
         stages.append(_row_stage(*listed, work))
-        names.append("numba-rows")
 
     item_rows = [stage.arrays["rows"].reshape(len(stage.costs), -1) for stage in stages]
     pieces = np.bincount(np.concatenate([rows.ravel() for rows in item_rows]) + 1)
@@ -87,7 +95,7 @@ def assemble(work: Work, parts: Parts) -> Schedule:
         for stage in stages:
             row, head = np.divmod(stage.arrays["rows"], work.folded)
             stage.arrays["rows"] = row << fold_bits(work.folded) | head  # -1 stays negative
-    return Schedule(stages, len(owner), " + ".join(names))
+    return Schedule(stages, len(owner), parts.detail)
 
 
 def _longest_piece(lengths: NDArray[np.int64], cost_each: float, work: Work) -> int:
@@ -127,7 +135,7 @@ def _new_spans(windows: Windows) -> NDArray[np.bool_]:
     return (line + windows.starts)[holder] > middle_before
 
 
-def _is_scattered(keys: NDArray[np.int32]) -> bool:
+def is_scattered(keys: NDArray[np.int32]) -> bool:
     """Whether rows use many keys that the rows just before them did not."""
     stretches = [keys[first : first + _STRETCH] for first in range(0, len(keys), max(_STRETCH, len(keys) // 8))]
     return sum(len(np.unique(stretch)) for stretch in stretches) > 0.35 * sum(map(len, stretches))
@@ -141,7 +149,7 @@ def _row_stage(rows: NDArray[Any], offsets: NDArray[np.int64], keys: NDArray[np.
         "rows": rows[pieces.item].astype(np.int32),
         "offsets": np.append(offsets[pieces.item] + pieces.first, offsets[-1]),
         "keys": np.concatenate([keys, np.zeros(KEY_SLACK, np.int32)]),
-        "fetch": np.array([_is_scattered(keys)], np.uint8),
+        "fetch": np.array([is_scattered(keys)], np.uint8),
     }
     buffers = row_buffers(work.variant, work.d, work.dv)
     return Stage(rows_job, work.variant, arrays, buffers, costs.entry * pieces.length + costs.row)

@@ -161,12 +161,12 @@ def score(
                 for i in range(size):
                     x = sums[i][vector] * as_real(variant, scale) if _scales_scores(variant) else sums[i][vector]
                     if is_masked:
-                        x = select(_lane_mask(bits + (first + i), lane, width), x, -math.inf)
+                        x = select(lane_mask(bits + (first + i), lane, width), x, -math.inf)
                     scores[(first + i) * lanes + lane], top = x, larger(x, top)
                 tops[lane] = top
 
 
-def _lane_mask(bits: Pointer, lane: int, width: int) -> Value:
+def lane_mask(bits: Pointer, lane: int, width: int) -> Value:
     size = max(width, 8)
     flags = bits.view(ir.IntType(size))[lane // size].view(I1)
     return shuffle(flags, flags, range(lane % size, lane % size + width))

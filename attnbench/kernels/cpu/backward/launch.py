@@ -15,7 +15,7 @@ from attnbench.kernels.cpu.backward.items import items_of, total_cost
 from attnbench.kernels.cpu.backward.jobs import gradient_job, join_job
 from attnbench.kernels.cpu.backward.schedule import Schedule, make_schedule
 from attnbench.kernels.cpu.pool import run_jobs
-from attnbench.kernels.cpu.schedule import Parts, Work, _is_scattered
+from attnbench.kernels.cpu.schedule import Parts, Work, is_scattered
 from attnbench.kernels.cpu.simd import CACHE_LINE
 from attnbench.kernels.cpu.variant import compile_job, variant_for
 from attnbench.kernels.protocol import Plan, Prepared
@@ -149,7 +149,7 @@ def _describe(schedules: list[Schedule], is_large: bool) -> tuple[NDArray[Any], 
         for record, (job, variant, arrays, buffers) in zip((plan["first"], plan["second"]), stages, strict=False):
             arrays["buffers"] = np.cumsum([_whole_lines(size) for size in (HEAD.itemsize, *buffers)])
             _fill(record, arrays | {"job": compile_job(job, variant).address})
-            record["far"] = is_large and "keys" in arrays and _is_scattered(arrays["keys"])
+            record["far"] = is_large and "keys" in arrays and is_scattered(arrays["keys"])
             scratch_size = max(scratch_size, int(arrays["buffers"][-1]))
     return plans, scratch_size
 

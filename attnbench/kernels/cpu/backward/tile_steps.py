@@ -24,7 +24,7 @@ from attnbench.kernels.cpu.simd import (
     strips,
     when,
 )
-from attnbench.kernels.cpu.tile_steps import _lane_mask
+from attnbench.kernels.cpu.tile_steps import lane_mask
 from attnbench.kernels.cpu.variant import Variant, step
 from attnbench.kernels.cpu.vectors import Part, row_chunks, transpose
 
@@ -163,7 +163,7 @@ def differentiate_softmax(
             for i in range(2):
                 at = (key + i) * lanes + lane
                 below_lse = fma(scores.load(at, width), factor, real_zeros(variant) - lse)
-                kept = _lane_mask(bits + (key + i), lane, width)
+                kept = lane_mask(bits + (key + i), lane, width)
                 weight, slope = score_gradient(variant, below_lse, kept, along_values.load(at, width) - delta)
                 if variant.pack == 1:
                     weights[at], slopes[at] = weight, slope
