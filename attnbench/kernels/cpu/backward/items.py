@@ -29,7 +29,7 @@ class Items(NamedTuple):
 
 
 def items_of(parts: Parts, work: Work) -> list[Items]:
-    (windows, listed), found = parts, []
+    windows, listed, found = parts.windows, parts.listed, []
     if windows is not None and len(windows.rows):
         variant = replace(work.variant, lanes=windows.rows.shape[1])
         key, window = (_TIMES_FORWARD * cost for cost in tile_costs(variant, work.d, work.dv))

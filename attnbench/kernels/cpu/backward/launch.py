@@ -53,7 +53,9 @@ def plan_backward(problem: Problem, choose: Callable[[Mask, Work], Parts], choic
     sizes = problem.dtype.name, problem.batch, problem.heads, problem.kv_heads, problem.d, problem.dv, problem.threads
     build = partial(_program, problem, choose)
     with stage("plan"):
-        program = problem.masks[0].cached((plan_backward, choice, sizes), build) if len(problem.masks) == 1 else build()
+        program = (
+            problem.masks[0].cached_plan((plan_backward, choice, sizes), build) if len(problem.masks) == 1 else build()
+        )
     require_memory(program.partial_bytes + program.copy_bytes, "joining the pieces of gradients")
     return partial(_bind, program, problem)
 
@@ -157,7 +159,7 @@ def _describe(schedules: list[Schedule], is_large: bool) -> tuple[NDArray[Any], 
 def _detail(parts: list[Parts]) -> str:
     if len(parts) > 1:
         return "a plan for each mask"
-    (windows, listed), names = parts[0], []
+    windows, listed, names = parts[0].windows, parts[0].listed, []
     if windows is not None and len(windows.rows):
         names.append(f"numba-tile, {windows.rows.shape[1]} rows, fill {windows.fill:.2f}")
     if listed is not None and len(listed[0]):
