@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from attnbench import cgroups
+from attnbench.affinity import allowed_cpus
 
 THREAD_LIMIT = "ATTNBENCH_THREADS"  # the harness sets it, so that a kernel which calls `attention` keeps to --threads
 
@@ -16,7 +17,7 @@ def usable_cores() -> int:
     """The physical cores that this process may use, given its affinity and its cgroups' CPU quotas."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    siblings = {cpu: Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus") for cpu in os.sched_getaffinity(0)}
+    siblings = {cpu: Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus") for cpu in allowed_cpus()}
     cores = len({path.read_text() if path.exists() else cpu for cpu, path in siblings.items()})
     return max(1, int(min([cores, *cgroups.cpu_quotas()])))
 

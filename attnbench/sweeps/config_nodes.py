@@ -1,5 +1,6 @@
 """A config's YAML as text with places. Each option parses its own text, where YAML would read `64:16` as 3856."""
 
+import io
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -8,13 +9,26 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from attnbench.errors import InputError, naming
+from attnbench.memory import format_bytes
 from attnbench.problem.options import suggestion
+
+_LARGEST = 16_000_000  # characters, with each alias written out
+_NODE_SIZE = 8  # what a node counts for, beside its text
 
 
 def read_nodes(path: Path) -> Node:
+    with open(path, "rb") as file:
+        content = io.BytesIO(file.read(_LARGEST + 1))
+    content.name = str(path)  # for the nodes' places
+    too_large = InputError(f"{path} is too large: a config holds up to {format_bytes(_LARGEST)}, aliases written out")
+    if len(content.getbuffer()) > _LARGEST:
+        raise too_large
     try:
-        with open(path, "rb") as file:
-            root = yaml.compose(file, yaml.SafeLoader)
+        root = yaml.compose(content, yaml.SafeLoader)
+        if root is not None and _expanded_size(root, {}) > _LARGEST:
+            raise too_large
+    except RecursionError:
+        raise InputError(f"{path}: an alias holds itself, or the lists and mappings nest too deeply") from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         hint = "; put quotes around a value that holds *, &, [, { or ': '" if "\\t" not in str(error.problem) else ""
@@ -26,9 +40,19 @@ def read_nodes(path: Path) -> Node:
     return root
 
 
+def _expanded_size(node: Node, known: dict[Node, int]) -> int:
+    if isinstance(node, ScalarNode):
+        return _NODE_SIZE + len(node.value)
+    if node not in known:
+        children = node.value if isinstance(node, SequenceNode) else [child for pair in node.value for child in pair]
+        known[node] = _NODE_SIZE + sum(_expanded_size(child, known) for child in children)
+    return known[node]
+
+
 def at(node: Node, key: str = "") -> AbstractContextManager[None]:
     """Start the message of any InputError from the block with this node's place."""
-    return naming(f"{node.start_mark.name}, line {node.start_mark.line + 1}" + f": {key}" * bool(key))
+    place = f"{node.start_mark.name}, line {node.start_mark.line + 1}"
+    return naming(f"{place}: {key}" if key else place)
 
 
 def items_of(node: Node) -> list[Node]:
@@ -51,6 +75,7 @@ def text_of(node: Node, key: str) -> str | None:
 
 
 def mapping_of(node: Node, known: Collection[str] | None = None) -> dict[str, Node]:
+    """`known` holds the options that may be its keys, which may be spelt with hyphens. Other keys stay as written."""
     if not isinstance(node, MappingNode):
         with at(node):
             raise InputError("keys and values are expected here, such as `d: 64`, with a space after the colon")
@@ -62,7 +87,8 @@ def mapping_of(node: Node, known: Collection[str] | None = None) -> dict[str, No
             for other in reversed(items_of(value)):
                 merged |= mapping_of(other, known)
             continue
-        key = key.replace("-", "_")
+        if known is not None:
+            key = key.replace("-", "_")
         with at(key_node):
             if "=" in key:
                 raise InputError(f"{key!r} looks like the end of a pattern that YAML split at a comma: quote it")

@@ -45,7 +45,47 @@ def test_folders_and_globs_start_from_the_config(folder):
     assert [case.mask for case in found] == ["m/a.mtx", "m/deep/b.smtx"]
     assert found[0].source("m/a.mtx") == str(folder / "sub/m/a.mtx")
     assert [case.mask for case in cases(folder, "mask: m/**/*.smtx")] == ["m/deep/b.smtx"]
-    assert [(c.mask, c.d) for c in cases(folder, "mask: gone/", mask="sub/m/deep", d=3)] == [("sub/m/deep/b.smtx", 3)]
+    assert [(c.mask, c.d) for c in cases(folder, "mask: gone/", mask=["sub/m/deep"], d=[3])] == [
+        ("sub/m/deep/b.smtx", 3)
+    ]
+
+
+def test_inputs_may_be_a_glob_or_a_folder(folder):
+    (folder / "sub/layers").mkdir(parents=True)
+    for name in ("0.npz", "1.npz", "sweep.yaml"):
+        (folder / "sub/layers" / name).touch()
+    for inputs in ("layers/*.npz", "layers/*", "layers"):
+        found = cases(folder, f"mask: causal:n=8\ninputs: [uniform, {inputs}]")
+        assert [case.inputs for case in found] == ["uniform", "layers/0.npz", "layers/1.npz"]
+    assert found[-1].source("layers/1.npz") == str(folder / "sub/layers/1.npz")
+
+
+def test_options_alone_make_a_grid():
+    found = load_cases(None, {"d": [32, 128], "mask": ["causal:n=[8,9]", "a.mtx"], "kernel": [("auto", "mine.py")]})
+    assert [(c.mask, c.d) for c in found] == [(m, d) for m in ("causal:n=8", "causal:n=9", "a.mtx") for d in (32, 128)]
+    assert {case.kernel for case in found} == {("auto", "mine.py")}
+
+
+THOUSAND = str(list(range(1, 1001))).replace(" ", "")
+TOO_LARGE = {
+    "a mapping": f"mask: {{pattern: window, n: {THOUSAND}, left: {THOUSAND}, right: {THOUSAND}}}",
+    "a string": f'mask: "window:n={THOUSAND},left={THOUSAND},right={THOUSAND}"',
+    "strings in a mapping": f'mask: {{pattern: window, n: "{THOUSAND}", left: "{THOUSAND}", right: [1, 2]}}',
+    "two options": f'mask: "window:n={THOUSAND},left={THOUSAND}"\nd: [1, 2]',
+    "two grids": f'mask: "window:n={THOUSAND},left={THOUSAND}"\ngrids: [{{d: 1}}, {{d: 2}}]',
+    "tunings": f"mask: a.mtx\nkernel_arg: {{a: &x {THOUSAND}, b: *x, c: *x}}",
+    "an exclusion": f"mask: a.mtx\nexclude: {{kernel_arg: {{a: &x {THOUSAND}, b: *x, c: *x}}}}",
+    "merges": "<<: [&a0 {d: 8}, " + ", ".join(f"&a{i + 1} {{<<: [*a{i}, *a{i}]}}" for i in range(40)) + "]",
+    "a cycle": "&a {<<: *a}",
+    "depth": "[" * 1000,
+}
+
+
+@pytest.mark.parametrize("kind", TOO_LARGE)
+def test_a_config_past_a_limit_is_refused_before_any_value_is_made(folder, kind, monkeypatch):
+    monkeypatch.delattr("attnbench.sweeps.config.product")
+    with pytest.raises(InputError, match=r"c\.yaml.*(the limit is|too large|too deeply)"):
+        cases(folder, TOO_LARGE[kind])
 
 
 @pytest.mark.parametrize(
@@ -60,6 +100,8 @@ def test_folders_and_globs_start_from_the_config(folder):
         ("mask: *.mtx", "line 1: not YAML.*quotes"),
         ("mask: a.mtx\nd: []", "line 2: the list is empty"),
         ("d: 8\nmask: window:n=8,radus=2", "line 2: mask: .*radius"),
+        ("mask: a.mtx\nkernel_arg: {block-size: 4}", "line 2: kernel_arg: .*not 'block-size=4'"),
+        ("mask: a.mtx\ninputs: gone.npz", "line 2: inputs: gone.npz: no such file"),
         ("d: 8", "mask is needed"),
         ("", "is empty"),
     ],
