@@ -87,23 +87,23 @@ def tile_job(variant: Any, address: int, stage_address: int, scratch: int) -> No
                 keys[count], bits[count] = keys[count - 1], 0
                 count += 1
 
-            for side in range(2):
+            for side in range(1, -1, -1):  # K last, so that it is still in the first cache to be staged
                 base, stride = by_key[side]
                 columns, products = scratch + at[_Q_COLUMNS + side], scratch + at[_SCORES + side]
                 steps.multiply_keys(variant, columns, base, stride, keys, count, lengths[side], staged, products)
+            steps.stage_rows(variant, head.k, args.k_row, keys, count, args.d, staged)
             steps.differentiate_softmax(
                 variant, scores, along_values, bits, count, args.scale, lses, deltas, weights, slopes, slopes_by_key
             )
-            for side in range(1, -1, -1):
+            steps.add_to_queries(
+                variant, slopes_by_key, staged, count, args.d, args.scale, q_sums, args.partial_size, row_count
+            )
+            for side in range(2):
                 base, stride = sums[side]
                 steps.add_to_keys(
                     variant, weights if side else slopes, scratch + at[_Q_ROWS + side], row_count, lengths[side],
                     scales[side], base, stride, keys, count,
                 )  # fmt: skip
-            steps.stage_rows(variant, head.k, args.k_row, keys, count, args.d, staged)
-            steps.add_to_queries(
-                variant, slopes_by_key, staged, count, args.d, args.scale, q_sums, args.partial_size, row_count
-            )
 
         slots = pointer(stage.slots + 4 * item * lanes, np.int32)
         for lane in range(used):

@@ -11,6 +11,7 @@ from llvmlite import ir
 from attnbench.kernels.cpu.backward.steps import base_two, real_zeros, score_gradient
 from attnbench.kernels.cpu.partials import as_real
 from attnbench.kernels.cpu.simd import (
+    CACHE_LINE,
     I16,
     I32,
     Pointer,
@@ -128,6 +129,10 @@ def multiply_keys(
     for first, size in strips(count, _strip_sizes(variant, len(starts))):
         rows = _as_words(variant, [_row(variant, base, stride, keys[first + i]) for i in range(size)], length, staged)
         sums = _Products(variant, size, len(starts))
+        later = [_row(variant, base, stride, keys[first + size + i]) for i in range(size)]
+        for at in loop(0, length, CACHE_LINE // variant.stored_bytes):
+            for row in later:
+                row.prefetch(at, level=1)
         for word in loop(0, (length + variant.pack - 1) // variant.pack, unroll=2):
             vectors = [columns.view(variant.word).load(word * lanes + lane, width) for lane in starts]
             sums.add([row[word] for row in rows], vectors)
@@ -190,6 +195,9 @@ def _add_products(
     for parts in row_chunks(length, width, (4, 2, 1) if variant.cpu.registers == 32 else (2, 1)):
         for first, size in strips(count, _strip_sizes(variant, len(parts))):
             sums = _Products(variant, size, len(parts))
+            for i in range(size):
+                for at, _ in parts[:: CACHE_LINE // variant.cpu.vector_bytes]:
+                    row(first + i).prefetch(at, level=1)
             for word in loop(0, depth // variant.pack, unroll=2):
                 vectors = [staged.view(variant.word).load(word * pitch + at, width) for at, _ in parts]
                 sums.add([factor(first + i, word) for i in range(size)], vectors)
