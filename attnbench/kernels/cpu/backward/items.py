@@ -7,12 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnbench.kernels.cpu.costs import row_costs, tile_costs
+from attnbench.kernels.cpu.costs import BACKWARD_TIMES_FORWARD, row_costs, tile_costs
 from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.cpu.variant import Variant
 from attnbench.memory import require_memory
-
-_TIMES_FORWARD = 2.5  # five products against two
 
 
 class Items(NamedTuple):
@@ -32,13 +30,13 @@ def items_of(parts: Parts, work: Work) -> list[Items]:
     windows, listed, found = parts.windows, parts.listed, []
     if windows is not None and len(windows.rows):
         variant = replace(work.variant, lanes=windows.rows.shape[1])
-        key, window = (_TIMES_FORWARD * cost for cost in tile_costs(variant, work.d, work.dv))
+        key, window = (BACKWARD_TIMES_FORWARD * cost for cost in tile_costs(variant, work.d, work.dv))
         spans = windows.offsets, windows.starts, windows.stops, windows.bits
         found.append(Items(variant, windows.rows, *spans, key, window))
     if listed is not None and len(listed[0]):
         (rows, offsets, keys), costs = listed, row_costs(work.variant, work.d, work.dv)
         require_memory(4 * keys.nbytes, "the row kernel's list of keys")
-        entry, row = _TIMES_FORWARD * costs.entry, _TIMES_FORWARD * costs.row
+        entry, row = BACKWARD_TIMES_FORWARD * costs.entry, BACKWARD_TIMES_FORWARD * costs.row
         found.append(Items(work.variant, rows.astype(np.int32)[:, None], offsets, keys, keys + 1, None, entry, row))
     return found
 

@@ -14,6 +14,7 @@ from attnbench.kernels.cpu.backward.grid import Grid, choose_grid
 from attnbench.kernels.cpu.backward.items import items_of, total_cost
 from attnbench.kernels.cpu.backward.jobs import gradient_job, join_job
 from attnbench.kernels.cpu.backward.schedule import Schedule, make_schedule
+from attnbench.kernels.cpu.costs import threads_worth_waking
 from attnbench.kernels.cpu.pool import run_jobs
 from attnbench.kernels.cpu.schedule import Parts, Work, is_scattered
 from attnbench.kernels.cpu.simd import CACHE_LINE
@@ -25,7 +26,6 @@ from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
 from attnbench.stages import stage
 
-_LEAST_SHARED = 30_000  # cycles of work for each thread; waking one for less loses time
 _MOST_SCRATCH_SUMS = 16 << 20  # bytes; the thread pool never gives its scratch memory back
 _MOST_WAVE_SUMS = 256 << 20  # bytes
 _FAR = 1 << 20  # bytes of one head's K and V; below this, prefetching every key costs more than it saves
@@ -98,11 +98,11 @@ def _program(problem: Problem, choose: Callable[[Mask, Work], Parts]) -> _Progra
     sums_size = partial_size + _whole_lines(problem.dv * variant.real_bytes)
     waves = _waves(problem, n * sums_size if is_narrow else 0)
 
-    work = Work(variant, problem.d, problem.dv, len(waves[0]), problem.threads)
+    work = Work(variant, problem.d, problem.dv, len(waves[0]), problem.threads, backward=True)
     parts = [choose(mask, work) for mask in masks]
     items = [items_of(of_mask, work) for of_mask in parts]
     all_items, repeats = [x for of_mask in items for x in of_mask], problem.group / len(masks)
-    threads = int(np.clip(total_cost(all_items) * repeats * work.units // _LEAST_SHARED, 1, work.threads))
+    threads = threads_worth_waking(total_cost(all_items) * repeats * work.units, work.threads)
     grid = choose_grid(all_items, n, repeats, work._replace(threads=threads), may_cut_rows=True)
     schedules = [make_schedule(of_mask, grid, work) for of_mask in items]
     plans, scratch_size = _describe(schedules, n * (problem.d + problem.dv) * variant.stored_bytes > _FAR)
@@ -133,7 +133,7 @@ def _program(problem: Problem, choose: Callable[[Mask, Work], Parts]) -> _Progra
         scratch_size if has_copies else scratch_size + band_size,
         work.units * problem.group * partial_count * partial_size,
         work.units * grid.row_parts * n * sums_size if has_copies else 0,
-        _detail(parts),
+        parts[0].detail if len(parts) == 1 else "a plan for each mask",
         (arrays, schedules),
     )
 
@@ -154,14 +154,3 @@ def _describe(schedules: list[Schedule], is_large: bool) -> tuple[NDArray[Any], 
             record["far"] = is_large and "keys" in arrays and is_scattered(arrays["keys"])
             scratch_size = max(scratch_size, int(arrays["buffers"][-1]))
     return plans, scratch_size
-
-
-def _detail(parts: list[Parts]) -> str:
-    if len(parts) > 1:
-        return "a plan for each mask"
-    windows, listed, names = parts[0].windows, parts[0].listed, []
-    if windows is not None and len(windows.rows):
-        names.append(f"numba-tile, {windows.rows.shape[1]} rows, fill {windows.fill:.2f}")
-    if listed is not None and len(listed[0]):
-        names.append("numba-rows")
-    return " + ".join(names)

@@ -1,0 +1,134 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import attnbench
+from attnbench.kernels.cpu.backward import grid, launch
+from attnbench.kernels.cpu.costs import heights
+from attnbench.kernels.cpu.kernels import AUTO, ROWS, TILE
+from attnbench.kernels.cpu.variant import variant_for
+from attnbench.problem.dtypes import DTYPES
+from attnbench.problem.problem import Bias, EdgeBias
+from tests.kernels.reference import TERMS, assert_right, check, fill_forward_results, make_tensors, problems
+
+CHANNELS = (1, 1), (16, 64), (31, 5), (100, 37), (40, 150)
+
+
+def ways(dtype):
+    """Rows, and one height of tile: each further height is another compilation."""
+    return [(ROWS, {}), (TILE, {"tile": heights(variant_for(dtype))[1]})]
+
+
+def problem_of(pattern, dtype="fp32", batch=1, heads=1, kv_heads=1, threads=3, **options):
+    mask = attnbench.load_mask(pattern)
+    return attnbench.Problem(
+        (mask,), batch, heads, kv_heads, 24, 40, DTYPES[dtype], 0.2, threads, backward=True, **options
+    )
+
+
+def with_every_term(problem, bias_shape, edge_heads=1):
+    bias, edge_bias = Bias(bias_shape, problem.dtype.summed), EdgeBias(edge_heads, problem.masks[0].csr()[0])
+    return replace(problem, bias=bias, edge_bias=edge_bias, alibi=True, softcap=2.0, sinks=True, term_gradients=TERMS)
+
+
+def gradients(tensors):
+    found = (getattr(tensors, f"grad_{name}") for name in ("q", "k", "v", *TERMS))
+    return [x.tobytes() for x in found if x is not None]
+
+
+def check_twice(kernel, problem, **tuning):
+    """Right, and the same to the bit when the outputs hold the last call's results."""
+    tensors = make_tensors(problem)
+    prepared = kernel.prepare(problem, tensors, **tuning)
+    assert_right(problem, tensors, prepared.call())
+    first = gradients(tensors)
+    for _ in range(3):
+        prepared.call()
+        assert gradients(tensors) == first
+    return prepared.detail
+
+
+@pytest.mark.parametrize("dtype", ["fp64", "fp32", "fp16", "bf16"])
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(problem=problems(["item_masks"], channels=CHANNELS))
+def test_any_shape_matches_the_formula(dtype, problem):
+    for kernel, tuning in ways(dtype):
+        check(kernel, replace(problem, dtype=DTYPES[dtype], backward=True), **tuning)
+
+
+@pytest.mark.parametrize("which", [0, -1])
+def test_the_lowest_and_highest_tiles_match_the_formula(which):
+    check(TILE, problem_of("window:n=250,radius=90"), tile=heights(variant_for("fp32"))[which])
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "pattern", ["causal:n=400", "dense:m=3,n=9000", "dense:m=900,n=7", "random:n=900,density=0.004"]
+)
+def test_threads_share_one_head_and_give_the_same_bits_each_time(pattern, dtype):
+    problem = problem_of(pattern, dtype, heads=2)
+    padding = np.random.default_rng(0).random((1, problem.n)) < 0.3
+    for kernel, tuning in ways(dtype):
+        check_twice(kernel, problem, **tuning)
+        check_twice(kernel, replace(problem, key_padding=padding), **tuning)
+
+
+def test_tiles_and_rows_share_a_mask():
+    assert " + " in check_twice(AUTO, problem_of("window:n=2048,radius=64+random:density=0.02"))
+
+
+@pytest.mark.parametrize("pattern", ["causal:n=65536", "dense:m=1,n=1000000", "dense:m=100000,n=8"])
+@pytest.mark.parametrize("threads", [2, 16, 64])
+def test_one_head_has_a_job_for_each_thread_in_little_memory(pattern, threads):
+    program = TILE.plan(replace(problem_of(pattern, threads=threads), d=64, dv=64), **ways("fp32")[1][1]).args[0]
+    assert program.threads == threads <= program.grid.cells
+    assert program.partial_bytes + program.copy_bytes + threads * program.scratch_size < 600e6
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("limit", [(grid, "_LONGEST_JOB"), (launch, "_MOST_SCRATCH_SUMS"), (launch, "_MOST_WAVE_SUMS")])
+def test_a_large_problem_runs_in_rounds_or_waves(monkeypatch, limit, dtype):
+    monkeypatch.setattr(*limit, 20_000)
+    for kernel, tuning in ways(dtype):
+        check_twice(kernel, problem_of("causal:n=110", dtype, batch=3, heads=4, kv_heads=2, threads=2), **tuning)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["q", "k", "v", "grad"])
+def test_nan_and_infinity_do_not_cross_the_mask(name, fault, dtype):
+    keep = np.tri(90, k=5, dtype=bool) & ~np.tri(90, k=-6, dtype=bool)
+    keep[:, 30] = keep[30] = False
+    problem = problem_of(keep, dtype, key_padding=np.arange(90)[None] == 70)
+    clean, tensors = make_tensors(problem), make_tensors(problem)
+    spoilt = np.isin(np.arange(90), [10, 30, 70])
+    getattr(tensors, name)[:, :, spoilt] = fault
+    fill_forward_results(problem, tensors)
+    keep &= ~problem.key_padding
+    rows = keep[:, spoilt].any(axis=1) if name in ("k", "v") else spoilt & keep.any(axis=1)
+    keys = keep[rows].any(axis=0)
+    for kernel, tuning in ways(dtype):
+        for x in (clean, tensors):
+            kernel.prepare(problem, x, **tuning).call()
+        for gradient, reached in (("grad_q", rows), ("grad_k", keys), ("grad_v", keys)):
+            got, wanted = (getattr(x, gradient)[0, 0].astype(np.float32) for x in (tensors, clean))
+            assert np.array_equal(got[~reached], wanted[~reached]), gradient
+            if gradient != "grad_v" or name != "v":  # dV does not depend on V
+                assert not np.isfinite(got[reached]).all(axis=1).any(), gradient
+        assert not tensors.grad_k[0, 0, [30, 70]].any()
+        assert not tensors.grad_v[0, 0, [30, 70]].any()
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_nothing_past_a_gradient_is_written(dtype):
+    problem = replace(problem_of("dense:m=37,n=51", dtype), d=5, dv=19)
+    for kernel, tuning in ways(dtype):
+        tensors, canvas = make_tensors(problem), np.full((3, 1, 1, 60, 80), 77, problem.dtype.stored)
+        views = canvas[0, :, :, 1:38, 3:8], canvas[1, :, :, 1:52, 3:8], canvas[2, :, :, 1:52, 3:22]
+        tensors.grad_q, tensors.grad_k, tensors.grad_v = views
+        assert_right(problem, tensors, kernel.prepare(problem, tensors, **tuning).call())
+        for view in views:
+            view[...] = 77
+        assert (canvas == 77).all()
