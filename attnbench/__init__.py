@@ -14,6 +14,7 @@ _HOMES = {
     "Tensors": "problem.tensors",
     "attention": "api.functions",
     "attention_backward": "api.functions",
+    "load_graph": "masks.graphs",
     "load_mask": "masks.load",
     "prepare": "api.functions",
     "quantise": "problem.quantise",

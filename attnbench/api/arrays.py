@@ -30,11 +30,12 @@ def library_of(q: Any, k: Any, v: Any) -> ModuleType:
 
 
 def with_four_axes(x: Any) -> Any:
-    return x[(None,) * (4 - x.ndim)]
+    return x if x.ndim == 4 else x[(None,) * (4 - x.ndim)]
 
 
-def on_host(x: Any) -> Any:
-    return x.get() if type(x).__module__ == "cupy" else x
+def unexpanded(x: Any) -> Any:
+    """A view in which each axis that only repeats its first element has size 1."""
+    return x[tuple(slice(None if stride else 1) for stride in x.strides)] if 0 in x.strides else x
 
 
 def empty(library: ModuleType, shape: tuple[int, ...], dtype: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from attnbench.api import terms
 from attnbench.api.arrays import Copies, empty, empty_like_layout, library_of, readable, with_four_axes
-from attnbench.api.masks import LoadedMasks, checked_padding, load_masks
+from attnbench.api.masks import Loaded, checked_padding, either, load
 from attnbench.api.plans import PLANS, new_plan
 from attnbench.cores import default_threads
 from attnbench.errors import InputError
@@ -102,13 +102,13 @@ class Request:
         given = {"bias": bias, "edge_bias": edge_bias, "sinks": sinks}
         self.terms = {name: terms.float_array(library, name, x) for name, x in given.items() if x is not None}
         if bias is not None:
-            bias = terms.unexpanded(terms.checked_bias(self.terms["bias"], self.scores))
+            bias = terms.checked_bias(self.terms["bias"], self.scores)
             tensors.bias = readable(
                 library, bias, bias.dtype if bias.dtype == self.dtype.stored else summed, self.copies
             )
         if edge_bias is not None and 0 not in self.scores:
             tensors.edge_bias = packed(
-                terms.checked_edge_bias(self.terms["edge_bias"], heads, self.masks().masks[0].nnz)
+                terms.checked_edge_bias(self.terms["edge_bias"], heads, self.masks().masks.masks[0].nnz)
             )
         if sinks is not None:
             tensors.sinks = packed(terms.one_for_each_head("sinks", self.terms["sinks"], heads))
@@ -121,8 +121,8 @@ class Request:
         if self.dtype is not INT8:
             raise InputError("out_scale is for int8 only")
 
-    def masks(self) -> LoadedMasks:
-        self.mask = load_masks(self.mask, *self.scores)
+    def masks(self) -> Loaded:
+        self.mask = load(self.mask, self.scores, find_padding="edge_bias" not in self.terms)
         return self.mask
 
     def forward(self, keep_layout: bool = False) -> "Request":
@@ -209,8 +209,9 @@ class Request:
     def _plan(self, backward: bool, term_gradients: tuple[str, ...] = ()) -> Plan:
         if 0 in self.scores:
             return _no_entries
-        (given, item_masks), (q, _, v, *_), tensors = self.masks(), self.tensors, self.tensors
-        if not any(len(mask.starts) for mask in given):
+        (given, padding), tensors = self.masks(), self.tensors
+        q, v, padding = tensors.q, tensors.v, either(padding, self.padding)
+        if not any(len(mask.starts) for mask in given.masks):
             return _no_entries
         fields = {
             "batch": q.shape[0],
@@ -221,7 +222,6 @@ class Request:
             "dtype": self.dtype,
             "scale": self.scale,
             "threads": self.threads,
-            "item_masks": item_masks,
             "bias": None if tensors.bias is None else Bias(tensors.bias.shape, tensors.bias.dtype),
             "alibi": tensors.slopes is not None,
             "softcap": self.softcap,
@@ -233,15 +233,17 @@ class Request:
         edge_heads = 0 if tensors.edge_bias is None else len(tensors.edge_bias)
 
         def make() -> tuple[Plan, Problem]:
-            masks = tuple(mask.causal() for mask in given) if self.causal else given
-            edge_bias = EdgeBias(edge_heads, np.concatenate(([0], np.cumsum(given[0].degrees)))) if edge_heads else None
-            problem = Problem(masks, key_padding=self.padding, edge_bias=edge_bias, **fields)
+            masks, item_masks, *_ = given.causal() if self.causal else given
+            edge_bias = (
+                EdgeBias(edge_heads, np.concatenate(([0], np.cumsum(given.masks[0].degrees)))) if edge_heads else None
+            )
+            problem = Problem(masks, item_masks=item_masks, key_padding=padding, edge_bias=edge_bias, **fields)
             return new_plan(self.kernel, "cpu" if self.library is np else "gpu", problem, self.tuning), problem
 
         if not isinstance(self.kernel, str) or "." in self.kernel:  # a caller's object or file may have changed
             return make()[0]
-        padding = None if self.padding is None else self.padding.tobytes()
-        key = self.kernel, repr(self.tuning), str(q.device), given, self.causal, padding, edge_heads, *fields.values()
+        padded = None if padding is None else padding.tobytes()
+        key = self.kernel, repr(self.tuning), str(q.device), given, self.causal, padded, edge_heads, *fields.values()
         return PLANS.get(key, make)
 
     def _run(self) -> Tensors:

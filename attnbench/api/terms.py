@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from attnbench.api.arrays import with_four_axes
+from attnbench.api.arrays import unexpanded, with_four_axes
+from attnbench.api.masks import Scores, broadcasts
 from attnbench.errors import InputError
 from attnbench.problem.alibi import usual_slopes
 from attnbench.problem.dtypes import BF16
@@ -25,16 +26,11 @@ def float_array(library: ModuleType, name: str, given: Any) -> Any:
     return array
 
 
-def checked_bias(bias: Any, scores: tuple[int, int, int, int]) -> Any:
-    """With four axes."""
-    if bias.ndim > 4 or any(size not in (1, full) for size, full in zip(bias.shape[::-1], scores[::-1], strict=False)):
+def checked_bias(bias: Any, scores: Scores) -> Any:
+    """A view with four axes and no repeats."""
+    if not broadcasts(bias.shape, scores):
         raise InputError(f"bias must broadcast to (batch, heads, m, n) = {scores}, but its shape is {bias.shape}")
-    return with_four_axes(bias)
-
-
-def unexpanded(x: Any) -> Any:
-    """A view in which each axis that only repeats its first element has size 1."""
-    return x[tuple(slice(None if stride else 1) for stride in x.strides)] if 0 in x.strides else x
+    return with_four_axes(unexpanded(bias))
 
 
 def checked_edge_bias(edge_bias: Any, heads: int, entries: int) -> Any:
