@@ -12,10 +12,9 @@ from attnbench.stages import stage
 class SparseKernel(Kernel):
     summary = "SDDMM, softmax and SpMM on SciPy"
     tunables = ("chunk",)
+    dtypes = ("fp64", "fp32")
 
     def unsupported(self, problem):
-        if problem.dtype.name not in ("fp64", "fp32"):
-            return "SciPy's sparse products need fp64 or fp32"
         if problem.key_padding is not None:
             return "key padding is not implemented"
         return None

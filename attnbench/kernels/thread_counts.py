@@ -12,6 +12,8 @@ from types import ModuleType
 
 from threadpoolctl import ThreadpoolController
 
+from attnbench.cores import usable_cores
+
 _turn = threading.RLock()
 # A fork waits for its turn too, so that the child inherits neither a held lock nor a changed count.
 os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
@@ -21,6 +23,13 @@ os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_i
 def blas_threads(count: int) -> Iterator[None]:
     with _turn, _blas_libraries().limit(limits=count):
         yield
+
+
+def blas_threads_granted(count: int) -> int:
+    """OpenBLAS has a built-in maximum, and Apple's Accelerate keeps the count that it read as it loaded."""
+    with blas_threads(count):
+        granted = [library.num_threads for library in _blas_libraries().lib_controllers]
+    return max(granted) if granted else int(os.environ.get("VECLIB_MAXIMUM_THREADS") or usable_cores())
 
 
 @contextmanager

@@ -14,12 +14,13 @@ TERMS = ("bias", "edge_bias", "sinks")
 
 
 @st.composite
-def problems(draw, features=(), dtypes=tuple(TOLERANCES), channels=((8, 8), (1, 1), (31, 31), (5, 12))):
+def problems(draw, features=(), dtypes=tuple(TOLERANCES), channels=((8, 8), (1, 1), (31, 31), (5, 12)), chance=0.4):
+    """Each of the features is set with this chance."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     m, n, batch, kv_heads, group, threads = (int(rng.integers(1, most + 1)) for most in (20, 40, 3, 2, 3, 2))
     m = n if rng.random() < 0.3 else m
     heads, dtype, (d, dv) = kv_heads * group, DTYPES[rng.choice(dtypes)], channels[rng.integers(len(channels))]
-    chosen = {feature for feature in features if rng.random() < 0.4}
+    chosen = {feature for feature in features if rng.random() < chance}
     kinds = [
         lambda: np.ones((m, n), bool),
         lambda: np.tri(m, n, dtype=bool),

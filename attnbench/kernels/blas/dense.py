@@ -11,7 +11,7 @@ from attnbench.kernels.blas.dense_passes import DensePasses, score_buffers
 from attnbench.kernels.blas.masking import masking_bytes
 from attnbench.kernels.plan.head_slices import head_slices, summing_gradients
 from attnbench.kernels.protocol import Plan, Prepared
-from attnbench.kernels.thread_counts import blas_threads
+from attnbench.kernels.thread_counts import blas_threads, blas_threads_granted
 from attnbench.memory import require_memory
 from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
@@ -29,6 +29,9 @@ class DenseKernel(BlasKernel):
 
     def require_memory(self, size: float, what: str) -> None:
         require_memory(size, what)
+
+    def threads_used(self, problem: Problem) -> int:
+        return blas_threads_granted(problem.threads) if self.backend == "cpu" else problem.threads
 
     def impractical(self, problem: Problem) -> str | None:
         try:

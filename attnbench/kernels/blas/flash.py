@@ -117,7 +117,7 @@ def _plan_tasks(problem: Problem, height: int, width: int) -> tuple[list[_Task],
     tasks, scores = [], 0
     for group in problem.head_groups:
         keys, mask = without_idle_keys(group, np)
-        blocks = mask.cached(("blocks", height, width, dtype), partial(plan_blocks, mask, height, width, dtype))
+        blocks = mask.cached_plan(("blocks", height, width, dtype), partial(plan_blocks, mask, height, width, dtype))
         head_scores = sum(block.scores for block in blocks)
         scores += len(group.items) * len(group.heads) * head_scores
         tile_scores = min(height * width, max(1, head_scores // len(blocks)))

@@ -22,7 +22,7 @@ class Block(NamedTuple):
 def keys_by_block(mask: Mask, height: int) -> Mask:
     """A mask with a row for each block: the union of the block's rows."""
     shape = -(-mask.shape[0] // height), mask.shape[1]
-    return mask.cached(
+    return mask.cached_plan(
         ("keys by block", height), lambda: Mask.from_runs(shape, mask.run_rows() // height, mask.starts, mask.stops)
     )
 

@@ -1,16 +1,16 @@
-"""The `// attnbench: key = value` lines in which a .cu file states its types and launch shape."""
+"""The `// attnbench: key = value` lines in which a .cu file states its types, its features and its launch shape."""
 
 import math
 import re
 from numbers import Real
 from typing import Any
 
-from attnbench.errors import InputError
-from attnbench.problem.dtypes import DTYPES
+from attnbench.errors import InputError, naming
+from attnbench.kernels.external.declarations import COMPILED_FEATURES, checked_dtypes, checked_features
 
 _LINE = re.compile(r"\s*//\s*attnbench:(.*)")
-_DEFAULTS = {"dtypes": "fp32", "shared": "0", "require": "True"}
-_KEYS = ("grid", "block", *_DEFAULTS)
+_DEFAULTS = {"dtypes": "fp32", "features": "", "shared": "0", "require": "True"}
+_KEYS = ("grid", "block", *_DEFAULTS, "backward_grid", "backward_block", "backward_shared")
 _FUNCTIONS = {"__builtins__": {}, "ceil": math.ceil, "min": min, "max": max}
 
 
@@ -28,9 +28,12 @@ class Directives:
                 f"{name} must state its launch shape, in lines such as "
                 "`// attnbench: grid = ceil(m / 4), heads` and `// attnbench: block = 128`"
             )
-        self.dtypes = self.texts["dtypes"].replace(",", " ").split()
-        if not self.dtypes or set(self.dtypes) - set(DTYPES):
-            raise self._error("dtypes", f"dtypes are among {', '.join(DTYPES)}")
+        with naming(self._place("dtypes")):
+            self.dtypes = checked_dtypes(self.texts["dtypes"])
+        if not self.dtypes:
+            raise self._error("dtypes", "dtypes needs at least one type")
+        with naming(self._place("features")):
+            self.features = checked_features(self.texts["features"], COMPILED_FEATURES)
 
     def _read(self, number: int, key: str, value: str) -> None:
         repeated, self._lines[key] = key in self._lines, number
@@ -59,5 +62,16 @@ class Directives:
             raise self._error(key, f"{key} is {value!r}, not one to three whole numbers from {least} up")
         return tuple(map(int, sizes))
 
+    def launch_shape(self, names: dict[str, int], backward: bool) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+        """The grid, the block and the shared bytes. A backward pass has the forward one's, unless it states its own."""
+        grid, block, shared = (
+            f"backward_{key}" if backward and f"backward_{key}" in self.texts else key
+            for key in ("grid", "block", "shared")
+        )
+        return self.sizes(grid, names), self.sizes(block, names), self.sizes(shared, names, least=0)[0]
+
+    def _place(self, key: str) -> str:
+        return f"{self._name}, line {self._lines.get(key)}"
+
     def _error(self, key: str, message: str) -> InputError:
-        return InputError(f"{self._name}, line {self._lines[key]}: {message}")
+        return InputError(f"{self._place(key)}: {message}")

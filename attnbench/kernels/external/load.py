@@ -8,14 +8,14 @@ from importlib.metadata import EntryPoint
 from pathlib import Path
 from typing import Any, get_args
 
-from attnbench.errors import InputError
+from attnbench.errors import InputError, naming
 from attnbench.kernels.external.cuda_file import CudaFileKernel
+from attnbench.kernels.external.declarations import checked_dtypes, checked_features
 from attnbench.kernels.external.files import KernelFile
 from attnbench.kernels.external.function import FunctionKernel
 from attnbench.kernels.external.library import LibraryKernel
-from attnbench.kernels.protocol import Backend, Kernel, Prepared
+from attnbench.kernels.protocol import Backend, Kernel, Plan
 from attnbench.problem.problem import Problem
-from attnbench.problem.tensors import Tensors
 from attnbench.user_code import describe_error, load_object
 
 
@@ -62,6 +62,7 @@ def as_kernel(thing: Any, name: str, file: Path | None = None) -> Kernel:
         if type(thing).plan is Kernel.plan and type(thing).prepare is Kernel.prepare:
             raise InputError(f"{name} must define plan or prepare")
         thing.name = getattr(thing, "name", name)
+        _check_declarations(thing)
     elif callable(thing):
         thing = FunctionKernel(name, thing, file or Path(getattr(inspect.getmodule(thing), "__file__", None) or ""))
     else:
@@ -71,6 +72,15 @@ def as_kernel(thing: Any, name: str, file: Path | None = None) -> Kernel:
     return thing
 
 
+def _check_declarations(kernel: Kernel) -> None:
+    with naming(kernel.name):
+        for attribute, checked in (("dtypes", checked_dtypes), ("features", checked_features)):
+            declared = getattr(kernel, attribute)
+            names = checked(declared)
+            if isinstance(declared, str):  # ("edge_bias") lacks a comma, and would seem to hold "bias"
+                setattr(kernel, attribute, names)
+
+
 class _BrokenPackage(Kernel):
     def __init__(self, name: str, error: str) -> None:
         self.name, self._error = name, error
@@ -78,5 +88,5 @@ class _BrokenPackage(Kernel):
     def unavailable(self) -> str:
         return self._error
 
-    def prepare(self, problem: Problem, tensors: Tensors, **tuning: Any) -> Prepared:
+    def plan(self, problem: Problem, **tuning: Any) -> Plan:
         raise InputError(self._error)

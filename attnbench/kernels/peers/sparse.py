@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from attnbench.errors import TooLargeError
-from attnbench.kernels.external.shares import without_keys
 from attnbench.kernels.peers.base import TorchKernel, Way
 from attnbench.kernels.peers.bridge import Bridge, Call
+from attnbench.kernels.plan.head_slices import without_keys
 from attnbench.masks.mask import Mask
 from attnbench.memory import require_memory
 from attnbench.problem.dtypes import FP64

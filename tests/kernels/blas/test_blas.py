@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
 
 from attnbench import InputError, Mask, Problem
 from attnbench.errors import TooLargeError
+from attnbench.kernels import thread_counts
 from attnbench.kernels.blas.dense import NUMPY_DENSE, DenseKernel
 from attnbench.kernels.blas.flash import NUMPY_FLASH
 from attnbench.kernels.protocol import why_unsupported
@@ -89,6 +90,15 @@ def test_concurrent_calls_leave_the_blas_thread_count_alone():
         for _ in range(10):
             list(pool.map(lambda call: [call() for _ in range(5)], calls))
             assert threadpool_info() == before
+
+
+def test_dense_reports_the_threads_that_the_blas_grants(monkeypatch):
+    problem = replace(causal_problem(4), threads=1)
+    monkeypatch.setenv("VECLIB_MAXIMUM_THREADS", "1")
+    assert NUMPY_DENSE.threads_used(problem) == 1
+    monkeypatch.setattr(thread_counts, "_blas_libraries", lambda: ThreadpoolController().select(user_api="none"))
+    monkeypatch.setenv("VECLIB_MAXIMUM_THREADS", "5")
+    assert NUMPY_DENSE.threads_used(problem) == 5
 
 
 @pytest.mark.parametrize("kernel", [NUMPY_DENSE, NUMPY_FLASH])

@@ -1,13 +1,14 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnbench import InputError, Mask
+from attnbench import InputError, Kernel, Mask
 from attnbench.kernels.external.files import kernel_file
-from attnbench.kernels.external.shares import without_keys
+from attnbench.kernels.plan.head_slices import without_keys
 from attnbench.kernels.registry import find_kernel
 
 
@@ -48,11 +49,23 @@ def test_the_result_takes_the_problems_type(small_case):
     np.testing.assert_array_equal(out, tensors.q, strict=True)
 
 
-def test_a_torch_tensor_will_do_as_the_result(small_case):
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("form", ["float32", "bfloat16", "needs grad", "sparse", "DLPack", "subclass"])
+def test_any_librarys_array_will_do_as_the_result(small_case, dtype, form):
     torch = pytest.importorskip("torch")
-    problem, tensors = small_case()
-    out = find_kernel(lambda q, k, v, mask: torch.from_numpy(q) * 2, "cpu").prepare(problem, tensors).call()
-    np.testing.assert_array_equal(out, tensors.q * 2, strict=True)
+    values = torch.arange(120.0).reshape(2, 4, 5, 3)
+    result = {
+        "float32": values,
+        "bfloat16": values.bfloat16(),
+        "needs grad": values.bfloat16().requires_grad_(),
+        "sparse": values.to_sparse(),
+        "DLPack": SimpleNamespace(__dlpack__=values.__dlpack__, __dlpack_device__=values.__dlpack_device__),
+        "subclass": np.ma.array(values.numpy()),
+    }[form]
+    problem, tensors = small_case(dtype)
+    out = find_kernel(lambda q, k, v, mask: result, "cpu").prepare(problem, tensors).call()
+    assert type(out) is np.ndarray
+    np.testing.assert_array_equal(out, values.numpy().astype(problem.dtype.stored), strict=True)
 
 
 @pytest.mark.parametrize(("result", "words"), [(None, "NoneType"), (np.zeros((5, 3)), r"shape \(5, 3\)")])
@@ -74,12 +87,23 @@ def test_a_result_of_the_wrong_shape_is_named(small_case, result, words):
         ("import attnbench\nclass attention(attnbench.Kernel): ...", "must define plan or prepare"),
         ("def attention(q, k, v, mask): ...\nattention.backend = 'cuda'", "'cpu' or 'gpu'"),
         ("def attention(q, k, v, mask): ...\nattention.dtypes = 'float32'", "the types are fp64"),
+        ("def attention(q, k, v, mask): ...\nattention.features = 'sink'", "did you mean sinks"),
+        ("def attention(q, k, v, mask): ...\nattention.features = ['bias']", r"f\(q, k, v, mask, bias=None\)"),
+        ("def attention(q, k, v, mask): ...\nattention.features = ['backward']", "attribute `backward`"),
+        ("import attnbench\nclass attention(attnbench.Kernel): plan, features = 1, ['lze']", "features are item_masks"),
     ],
 )
 def test_a_file_that_fails_to_load_shows_its_real_error(tmp_path, source, words):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(InputError, match=words):
         find_kernel(f"{tmp_path}/mine.py:attention", "cpu")
+
+
+def test_one_name_without_a_comma_is_one_feature():
+    class Mine(Kernel):
+        plan, features = print, "edge_bias"
+
+    assert find_kernel(Mine, "cpu").features == ("edge_bias",)
 
 
 def test_a_gpu_function_belongs_to_the_gpu(tmp_path):

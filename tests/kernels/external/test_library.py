@@ -1,14 +1,20 @@
 import ctypes
 import gc
 import os
+import shutil
+import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from attnbench import InputError
+from attnbench.conformance import check_case
+from attnbench.kernels.protocol import why_unsupported
 from attnbench.kernels.registry import find_kernel
+from attnbench.stages import record_stages
 
 # Checks each promise of the header, and writes what it was told into the first row of each head.
 WITNESS = r"""
@@ -46,11 +52,23 @@ int attnbench_run(const attnbench_problem *p, void *state, const attnbench_head 
     return 0;
 }
 """
+STAGED = r"""
+#include "attnbench.h"
+int attnbench_run(const attnbench_problem *p, void *state, const attnbench_head *heads, int64_t count) {
+    *(float *)heads->out = p->mark_stage != 0;
+    attnbench_stage(p, "scores");
+#pragma omp parallel
+    attnbench_stage(p, "values");
+    return 0;
+}
+"""
 
 
-@pytest.fixture
-def witness(build_library):
-    return build_library(WITNESS)
+@pytest.fixture(params=["current header", "released header"])
+def witness(request, build_library):
+    """The folder `released` holds the header of version 0.1.0, which libraries in the wild were compiled against."""
+    flags = ["-iquote", Path(__file__).with_name("released")] if request.param == "released header" else []
+    return build_library(WITNESS, *flags)
 
 
 def exported(path, name):
@@ -84,10 +102,36 @@ def test_the_thread_count_follows_each_problem(witness, small_case):
 
 def test_the_library_declares_what_it_takes(witness, small_case):
     kernel = find_kernel(witness, "cpu")
-    assert kernel.unsupported(small_case("fp32")[0]) == "it takes only fp64, int8; use --dtype"
-    assert kernel.unsupported(small_case("int8", d=13)[0]) == "13 is unlucky"
-    assert kernel.unsupported(small_case("fp64")[0]) is None
-    assert kernel.tunables == ("tile", "unroll")
+    assert (kernel.tunables, kernel.dtypes) == (("tile", "unroll"), ("fp64", "int8"))
+    problem = small_case("fp64", threads=5)[0]
+    assert why_unsupported(kernel, problem) is None
+    assert exported(witness, "threads_at_load") == 5
+    assert why_unsupported(kernel, replace(problem, softcap=1.0)) == "it does not take softcap"
+    assert why_unsupported(kernel, small_case("int8", d=13)[0]) == "13 is unlucky"
+
+
+def test_a_library_marks_its_stages_only_while_they_are_recorded(build_library, small_case):
+    call = find_kernel(build_library(STAGED), "cpu").prepare(*small_case(threads=2)).call
+    with record_stages() as seconds:
+        assert call()[0, 0, 0, 0] == 1
+    assert list(seconds) == ["scores", "values"]
+    assert call()[0, 0, 0, 0] == 0
+
+
+def test_a_library_rebuilt_at_the_same_path_runs_as_its_new_code(build_library, small_case, tmp_path):
+    for version in (2, 3):
+        os.replace(build_library(STAGED.replace("p->mark_stage != 0", str(version))), tmp_path / "libmine.so")
+        assert find_kernel(f"{tmp_path}/libmine.so", "cpu").prepare(*small_case()).call()[0, 0, 0, 0] == version
+
+
+@pytest.mark.usefixtures("build_library")
+def test_the_hint_for_a_c_file_is_a_command_that_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(Path(__file__).parents[3] / "examples/csr_openmp.c", "my kernel.c")
+    with pytest.raises(InputError, match="source code") as refusal:
+        find_kernel("my kernel.c", "cpu")
+    subprocess.run(str(refusal.value).splitlines()[-1], shell=True, check=True)
+    assert check_case("libmy kernel.so", "window", "fp32").status == "passed"
 
 
 def test_a_status_is_an_error(witness, small_case):
@@ -103,7 +147,7 @@ def test_a_library_that_fails_to_load_shows_its_real_error(build_library, small_
     for source, words in [
         ("int other(void) { return 0; }", "has no attnbench_run"),
         ("int helper(void); int attnbench_run(void) { return helper(); }", "symbol.*helper"),
+        (STAGED + 'const char *attnbench_features(void) { return "alibis"; }', "did you mean alibi"),
     ]:
-        kernel = find_kernel(build_library(source, *flags), "cpu")
         with pytest.raises(InputError, match=words):
-            kernel.unsupported(small_case()[0])
+            why_unsupported(find_kernel(build_library(source, *flags), "cpu"), small_case()[0])
