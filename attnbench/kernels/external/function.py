@@ -161,7 +161,7 @@ def _feature_keywords(problem: Problem, tensors: Tensors) -> dict[str, Any]:
 
 def _as_array(result: Any, xp: ModuleType) -> Any:
     """Any library's array as one of ours, and anything else as None."""
-    if isinstance(result, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if (torch := sys.modules.get("torch")) and torch.is_tensor(result):
         from attnbench.kernels.torch_arrays import as_array
 
         result = as_array(result.resolve_neg().to_dense())

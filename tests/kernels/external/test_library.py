@@ -144,10 +144,13 @@ def test_a_status_is_an_error(witness, small_case):
 
 def test_a_library_that_fails_to_load_shows_its_real_error(build_library, small_case):
     flags = ["-Wl,-undefined,dynamic_lookup"] if sys.platform == "darwin" else []
+    problem = replace(small_case()[0], lse=True)
     for source, words in [
-        ("int other(void) { return 0; }", "has no attnbench_run"),
+        ('const char *attnbench_features(void) { return "lse"; }', "has no attnbench_forward"),
         ("int helper(void); int attnbench_run(void) { return helper(); }", "symbol.*helper"),
         (STAGED + 'const char *attnbench_features(void) { return "alibis"; }', "did you mean alibi"),
     ]:
         with pytest.raises(InputError, match=words):
-            why_unsupported(find_kernel(build_library(source, *flags), "cpu"), small_case()[0])
+            why_unsupported(find_kernel(build_library(source, *flags), "cpu"), problem)
+    with pytest.raises(InputError, match="has no attnbench_run"):
+        why_unsupported(find_kernel(build_library("int other;"), "cpu"), small_case()[0])
