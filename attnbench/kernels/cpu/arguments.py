@@ -5,20 +5,18 @@ import math
 import struct
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from attnbench.kernels.cpu.variant import inline, pointer
+from attnbench.kernels.cpu.simd import I64, Value
+from attnbench.kernels.cpu.variant import Fields, inline, pointer, record_reader
 from attnbench.problem.tensors import Tensors
 
 _TENSORS = ["q", "k", "v", "out"]  # addresses
 _STRIDES = [f"{name}_{axis}" for name in _TENSORS for axis in ("batch", "head", "row", "channel")]  # in bytes
 _SCALES = ["score_scale", "out_scale"]
 _OF_CALL = [
-    "spoiled",  # a job sets it if NaN or infinity may have crossed the mask
+    "spoiled",  # a job sets it if NaN or infinity may have crossed the mask; its `careful_job` must then be run
     *_TENSORS,
     *_STRIDES,
     "padding",
@@ -55,12 +53,14 @@ _SIZES = [
     "partial_count",
     "partial_size",
     "prefetch",
+    "streamed",
 ]
 ARGUMENTS = np.dtype([(name, "f8" if name in _SCALES else "i8") for name in _OF_CALL + _PLAN_ARRAYS + _SIZES])
-_RECORD = numba.from_dtype(ARGUMENTS)
+SPOILED = _OF_CALL.index("spoiled")
+arguments_at = record_reader(ARGUMENTS)
 _pack_call = struct.Struct("".join("d" if name in _SCALES else "q" for name in _OF_CALL)).pack
 _read_pointer = ctypes.c_ssize_t.from_address
-_LOG2_E = 1 / math.log(2)
+LOG2_E = 1 / math.log(2)
 
 
 def address_of(array: NDArray[Any] | None) -> int:
@@ -74,26 +74,19 @@ def call_fields(tensors: Tensors, padding: int, partials: int, terms: int, scale
     return _pack_call(
         *(0, address_of(q), address_of(k), address_of(v), address_of(out)),
         *(q.strides + k.strides + v.strides + out.strides),
-        *(padding, partials, terms, scale * scales.q * scales.k * _LOG2_E, scales.v / scales.out),
+        *(padding, partials, terms, scale * scales.q * scales.k * LOG2_E, scales.v / scales.out),
     )
 
 
 def plan_fields(arrays: dict[str, NDArray[Any]], **sizes: int) -> bytes:
     """The rest of the block."""
     addresses = [address_of(arrays.get(name)) for name in _PLAN_ARRAYS]
-    return np.array([*addresses, *(sizes[name] for name in _SIZES)], np.int64).tobytes()
+    return np.array([*addresses, *(sizes.get(name, 0) for name in _SIZES)], np.int64).tobytes()
 
 
 def fold_bits(heads: int) -> int:
     """Where heads share a window, a plan's row is `row << fold | head`, and `fold` is this."""
     return (heads - 1).bit_length()
-
-
-@intrinsic
-def arguments_at(_: Any, address: Any) -> Any:
-    return _RECORD(types.int64), lambda context, code, _, values: code.inttoptr(
-        values[0], context.get_value_type(_RECORD)
-    )
 
 
 class Assignment(NamedTuple):
@@ -137,16 +130,9 @@ def assignment_of(args: Any, job: int) -> Assignment:
     )
 
 
-@inline
-def row_offset(args: Any, row: int, head_stride: int, row_stride: int) -> int:
-    return (row >> args.fold) * row_stride + (row & ((1 << args.fold) - 1)) * head_stride
-
-
-@inline
-def q_row_at(args: Any, task: Assignment, row: int) -> int:
-    return task.q + row_offset(args, row, args.q_head, args.q_row)
-
-
-@inline
-def out_row_at(args: Any, task: Assignment, row: int) -> int:
-    return task.out + row_offset(args, row, args.out_head, args.out_row)
+def row_address(args: Fields, task: Any, tensor: str, row: Value) -> Value:
+    """For `simd` code: where "q" or "out" has this row of a plan."""
+    folded = row.convert("sext", I64)
+    row = folded >> args.fold
+    head = folded - (row << args.fold)
+    return getattr(task, tensor) + row * getattr(args, f"{tensor}_row") + head * getattr(args, f"{tensor}_head")

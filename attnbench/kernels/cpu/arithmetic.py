@@ -1,5 +1,6 @@
 """How each element type is read, multiplied and written on this CPU."""
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 
@@ -26,22 +27,22 @@ from attnbench.problem.dtypes import DTYPES
 from attnbench.problem.quantise import INT8_MAX
 
 _STORED = {"fp64": F64, "fp32": F32, "fp16": I16, "bf16": I16, "int8": I8}
-_EXP2_DEGREE = {"fp16": 4, "bf16": 3, "int8": 2}  # each well inside the type's own rounding
+_EXP2_DEGREE = {"fp16": 4, "bf16": 3, "int8": 3}  # each well inside the type's own rounding
 _ROUNDER = 1.5 * 2**23  # adding it to a float leaves the nearest integer in the low bits
 _BYTE_ROUNDER = 2.0**23  # the same for a positive float, and its other bits all leave in a shift by a byte
-_PROBABILITY_STEPS = 255
+_BYTE_STEPS, _BYTE_DEGREE = 255, 2
 
 
 @dataclass(frozen=True)
 class Arithmetic:
     """Products are taken a word at a time: one float, or `pack` narrow elements for a dot-product instruction.
 
-    Without such an instruction, narrow types are widened as they are read. int8's sums stay exact in floats, since
-    they are joined before they pass 2**24.
+    Without such an instruction, narrow types are widened as they are read.
     """
 
     dtype: str
     cpu: Target
+    careful: bool = False  # a dropped key adds nothing even if it holds NaN, at about half the speed
 
     @property
     def stored(self) -> ir.Type:
@@ -86,7 +87,9 @@ class Arithmetic:
         return constant(self.sum_kind, 0, self.width)
 
     def load_reals(self, row: Pointer, part: Part) -> Value:
-        x = row.load(part[0], self.width, part[1])
+        return self.widen(row.load(part[0], self.width, part[1]))
+
+    def widen(self, x: Value) -> Value:
         if self.dtype == "int8":
             return x.convert("sitofp", F32)
         if self.dtype == "bf16":
@@ -125,17 +128,23 @@ class Arithmetic:
             return call("llvm.x86.avx512bf16.dpbf16ps.512", sums.ir.type, sums.ir, *pairs)
         return call(f"llvm.x86.avx512.vpdpbusd.{32 * self.width}", sums.ir.type, sums.ir, unsigned.ir, signed.ir)
 
+    def weigh(self, sums: Value, weights: Value, values: Value) -> Value:
+        """Add weighted values: floats, or words of either."""
+        if self.careful:  # a dropped key's weight is -0, unlike one that merely underflowed
+            element = I16 if weights.is_integer else ir.IntType(8 * self.real_bytes)
+            values = select(weights.view(element) < 0, 0, values.view(element)).view(values.kind)
+        return self.multiply_add(sums, weights, values) if weights.is_integer else fma(weights, values, sums)
+
     def as_real(self, sums: Value) -> Value:
         return sums.convert("sitofp", F32) if sums.is_integer else sums
 
     def probability(self, below_top: Value) -> Value:
-        """2**x as a float; for int8, a whole number from 0 to 255."""
-        if self.dtype == "int8":
-            return self._probability_byte(below_top) - _BYTE_ROUNDER
-        return exp2(below_top, _EXP2_DEGREE.get(self.dtype))
+        """2**x, as precisely as the type needs."""
+        weight = exp2(below_top, _EXP2_DEGREE.get(self.dtype))
+        return select(below_top.equals(-math.inf), -0.0, weight) if self.careful else weight
 
     def probability_word(self, below_top: list[Value]) -> Value:
-        """The probabilities of `pack` keys, in one word."""
+        """The probabilities of `pack` keys, in one word. Bytes stand for 255 times theirs."""
         if self.pack == 4:
             first, *others = (self._probability_byte(x).view(I32) for x in below_top)
             return reduce(lambda word, i: word | (others[i] << 8 * (i + 1)), range(3), first & 0xFF)
@@ -151,7 +160,7 @@ class Arithmetic:
         return self.multiply_add(total, word, constant(I32, ones, self.width))
 
     def _probability_byte(self, below_top: Value) -> Value:
-        return fma(*exp2_factors(below_top, _EXP2_DEGREE["int8"], _PROBABILITY_STEPS), _BYTE_ROUNDER)
+        return fma(*exp2_factors(below_top, _BYTE_DEGREE, _BYTE_STEPS), _BYTE_ROUNDER)
 
 
 # Without F16C, LLVM would call conversion routines that a JIT process does not have.

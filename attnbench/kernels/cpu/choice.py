@@ -1,22 +1,24 @@
 """Choosing between tiles, rows, and tiles for a mask's dense part with rows for the rest."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from attnbench.kernels.cpu.costs import Locality, RowCosts, TileCosts, heights, row_costs, tile_costs
+from attnbench.kernels.cpu.costs import RowCosts, TileCosts, heights, row_costs, tile_costs
 from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.plan.division import divide, loose_entries
-from attnbench.kernels.plan.spans import find_spans, sum_over_rows
+from attnbench.kernels.plan.locality import locality_of
 from attnbench.kernels.plan.windows import plan_windows, sample_windows
 from attnbench.masks.mask import Mask
 
 _MIXING_GAIN = 1.15  # a mix has more stages to wait for, so it must promise this much
 _BACKWARD_ENTRY = 1.2
-_PLACES = 32
 
 
-def choose_rows(mask: Mask, work: Work) -> Parts:
+def choose_rows(mask: Mask, work: Work, height: int | None = None) -> Parts:
+    if height and height > 1:
+        return Parts(plan_windows(mask, height), None)
     return Parts(None, (np.arange(mask.shape[0]), *mask.csr()))
 
 
@@ -27,7 +29,7 @@ def choose_tiles(mask: Mask, work: Work, height: int | None = None) -> Parts:
 
 def choose_best(mask: Mask, work: Work) -> Parts:
     m = mask.shape[0]
-    by_rows = row_costs(work.variant, work.d, work.dv, mask.cached("locality", lambda: _locality(mask)))
+    by_rows = row_costs(work.variant, work.d, work.dv, locality_of(mask))
     # What tiles leave over is scattered, however local the whole mask is.
     leftover: RowCosts = max(by_rows, row_costs(work.variant, work.d, work.dv))
     if work.backward:  # each entry also adds to rows of dK and dV, which leave no room in the first cache
@@ -39,30 +41,26 @@ def choose_best(mask: Mask, work: Work) -> Parts:
         tile = _tile_costs(work, tried)
         if (tile.key * mask.nnz + tile.window * m) / tried < cost:  # else not even a perfect fill could win
             sample = sample_windows(mask, tried)
-            mixed = _MIXING_GAIN * sample.weights @ divide(sample.windows, *tile, *leftover).costs
+            mixed = (
+                math.inf
+                if work.variant.edge_bias
+                else _MIXING_GAIN * sample.weights @ divide(sample.windows, *tile, *leftover).costs
+            )
             options = (_cost_of_tiles(mask, work, tried), tried, False), (float(mixed), tried, True)
             cost, height, mix = min((cost, height, mix), *options)
     if not height:
         return choose_rows(mask, work)
 
     windows = plan_windows(mask, height)
+    # An edge bias is read in the order of a row's keys, so one kernel must have them all.
+    if work.variant.edge_bias:
+        return Parts(windows, None)
     if not mix and windows.fill > 0.9 * sample_windows(mask, height).fill:  # the sample was right
         return Parts(windows, None)
     division = divide(windows, *_tile_costs(work, height), *leftover)
     if _MIXING_GAIN * division.costs.sum() > cost_of_rows:
         return choose_rows(mask, work)
     return Parts(division.tiled(windows), loose_entries(windows, division))
-
-
-def _locality(mask: Mask) -> Locality:
-    m = mask.shape[0]
-    firsts = np.random.default_rng(0).integers(max(1, m - 15), size=_PLACES)
-    rows = (firsts[:, None] + np.arange(16)).astype(np.int32)
-    rows[rows >= m] = -1
-    pairs = np.ascontiguousarray(rows[:, :2])
-    entries = int(sum_over_rows(mask.degrees, pairs).sum())
-    repeated = 2 * (entries - find_spans(mask, pairs).key_counts.sum()) / max(1, entries)
-    return Locality(entries / (pairs >= 0).sum(), repeated, find_spans(mask, rows[:3]).key_counts.mean())
 
 
 def _tile_costs(work: Work, height: int) -> TileCosts:

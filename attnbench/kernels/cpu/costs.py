@@ -4,19 +4,12 @@ import math
 from typing import NamedTuple
 
 from attnbench.kernels.cpu.variant import Variant
+from attnbench.kernels.plan.locality import Locality
 
 BACKWARD_TIMES_FORWARD = 2.5  # five products against two
 _LEAST_SHARED = 30_000  # cycles of work for each thread; waking one for less loses time
 _FIRST_CACHE, _FIRST_CACHE_LOAD = 48 << 10, 0.5
 _FURTHER = ((768 << 10, 1.0), (6 << 20, 1.6), (math.inf, 3.0))  # bytes, and the cost of a load from that far
-
-
-class Locality(NamedTuple):
-    """What says from which cache the row kernel reads its keys."""
-
-    row_keys: float  # in a typical row
-    repeated: float  # the share of a row's keys that the row before it has too
-    nearby_keys: float  # that sixteen adjacent rows use
 
 
 class TileCosts(NamedTuple):
@@ -37,6 +30,15 @@ def threads_worth_waking(cycles: float, threads: int) -> int:
 def heights(variant: Variant) -> list[int]:
     """The window heights whose sums fit the registers."""
     return [variant.width * vectors for vectors in ((1, 2, 4) if variant.cpu.registers == 32 else (1, 2))]
+
+
+def short_heights(variant: Variant) -> list[int]:
+    """The row kernel's."""
+    return [height for height in (1, 2, 4, 8) if height < variant.width]
+
+
+def is_worth_blocking(variant: Variant, d: int, dv: int, locality: Locality) -> bool:
+    return False
 
 
 def tile_costs(variant: Variant, d: int, dv: int) -> TileCosts:

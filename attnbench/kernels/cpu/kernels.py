@@ -7,7 +7,7 @@ from typing import Any
 from attnbench.errors import InputError
 from attnbench.kernels.cpu import choice
 from attnbench.kernels.cpu.backward.launch import plan_backward
-from attnbench.kernels.cpu.costs import BACKWARD_TIMES_FORWARD, heights, row_costs
+from attnbench.kernels.cpu.costs import BACKWARD_TIMES_FORWARD, heights, row_costs, short_heights
 from attnbench.kernels.cpu.launch import plan_forward
 from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.cpu.variant import variant_for
@@ -21,7 +21,7 @@ _CYCLES_A_SECOND = 3e9
 
 
 class _NumbaKernel(Kernel):
-    features = ("item_masks", "backward")
+    features = ("item_masks", "bias", "edge_bias", "alibi", "softcap", "sinks", "lse", "backward")
     libraries = ("numba", "llvmlite")
 
     @abstractmethod
@@ -29,6 +29,8 @@ class _NumbaKernel(Kernel):
 
     def unsupported(self, problem: Problem) -> str | None:
         beyond = [feature for feature in problem.features if feature != "item_masks"]
+        if problem.backward and len(beyond) > 1:
+            return "its backward pass takes no terms"
         return f"it does not take {', '.join(beyond)} in int8" if beyond and problem.dtype is INT8 else None
 
     def plan(self, problem: Problem, **tuning: Any) -> Plan:
@@ -50,15 +52,13 @@ class _Tile(_NumbaKernel):
     tunables = ("tile",)
 
     def choose(self, mask: Mask, work: Work, **tuning: Any) -> Parts:
-        height, allowed = tuning.get("tile"), heights(work.variant)
-        if height is not None and height not in allowed:
-            raise InputError(f"tile must be one of {allowed} for {work.variant.dtype} on this CPU, not {height!r}")
-        return choice.choose_tiles(mask, work, height and int(height))
+        return choice.choose_tiles(mask, work, _height(tuning, "tile", heights(work.variant), work))
 
 
 class _Rows(_NumbaKernel):
     name = "numba-rows"
-    summary = "fused, a row at a time, for scattered masks"
+    summary = "fused, one to eight rows at a time, for scattered and thin masks"
+    tunables = ("rows",)
 
     def impractical(self, problem: Problem) -> str | None:
         size = 12 * sum(mask.nnz for mask in problem.distinct_masks)
@@ -69,7 +69,14 @@ class _Rows(_NumbaKernel):
         return "it would take minutes on this many entries" if seconds > LONGEST_CALL_SECONDS else None
 
     def choose(self, mask: Mask, work: Work, **tuning: Any) -> Parts:
-        return choice.choose_rows(mask, work)
+        allowed = [1] if work.backward else short_heights(work.variant)
+        return choice.choose_rows(mask, work, _height(tuning, "rows", allowed, work))
+
+
+def _height(tuning: dict[str, Any], name: str, allowed: list[int], work: Work) -> int | None:
+    if (height := tuning.get(name)) is not None and height not in allowed:
+        raise InputError(f"{name} must be one of {allowed} for {work.variant.dtype} on this CPU, not {height!r}")
+    return height and int(height)
 
 
 AUTO, TILE, ROWS = _Auto(), _Tile(), _Rows()

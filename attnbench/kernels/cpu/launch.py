@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnbench.kernels.cpu.arguments import address_of, call_fields, fold_bits, plan_fields
+from attnbench.kernels.cpu.arguments import SPOILED, address_of, call_fields, fold_bits, plan_fields
 from attnbench.kernels.cpu.costs import threads_worth_waking
 from attnbench.kernels.cpu.partials import partial_size
 from attnbench.kernels.cpu.pool import run_jobs
 from attnbench.kernels.cpu.schedule import Parts, Stage, Work, assemble, job_bounds
 from attnbench.kernels.cpu.simd import CACHE_LINE
-from attnbench.kernels.cpu.variant import compile_job, variant_for
+from attnbench.kernels.cpu.terms import term_fields
+from attnbench.kernels.cpu.variant import careful_job, compile_job, variant_of
 from attnbench.kernels.plan.groups import FEW_ROWS
 from attnbench.kernels.protocol import Plan, Prepared
 from attnbench.masks.mask import Mask
@@ -28,6 +29,7 @@ Choose = Callable[[Mask, Work], Parts]
 
 
 class _Launch(NamedTuple):
+    stage: Stage
     function: int
     fields: bytes
     jobs: int
@@ -41,29 +43,46 @@ class _Program(NamedTuple):
 
     launches: list[_Launch]
     partial_bytes: int
+    fold: int
     detail: str
 
 
 def plan_forward(problem: Problem, choose: Choose, choice: Hashable) -> Plan:
     """`choice` tells this `choose` from others, among the plans that a mask keeps."""
-    sizes = choice, problem.dtype.name, problem.d, problem.dv, problem.heads, problem.kv_heads, problem.threads
+    sizes = choice, variant_of(problem), problem.d, problem.dv, problem.heads, problem.kv_heads, problem.threads
     programs = [
-        group.mask.cached_plan((sizes, tuple(group.items), *group.heads), partial(_program, problem, group, choose))
+        group.mask.cached_plan(
+            (sizes, tuple(group.items), *group.heads), partial(_program, problem, group, choose, choice)
+        )
         for group in problem.mask_groups
     ]
-    launches = [launch for program in programs for launch in program.launches]
+    has_terms = any(feature != "item_masks" for feature in problem.features)
     partial_bytes = max(program.partial_bytes for program in programs)
     require_memory(partial_bytes, "joining the pieces of rows")
     detail = programs[0].detail if len(programs) == 1 else "a plan for each mask"
 
     def bind(tensors: Tensors) -> Prepared:
         partials = aligned_empty((partial_bytes,), np.uint8) if partial_bytes else None
-        fields = call_fields(tensors, address_of(problem.key_padding), address_of(partials), 0, problem.scale)
-        blocks = [(launch, array("q", fields + launch.fields)) for launch in launches]
+        addresses, blocks, kept = (
+            (address_of(problem.key_padding), address_of(partials)),
+            [],
+            list[Any]((problem, partials)),
+        )
+        for program in programs:
+            terms = 0
+            if has_terms:
+                kept.append(record := array("q", term_fields(problem, tensors, program.fold)))
+                terms = record.buffer_info()[0]
+            fields = call_fields(tensors, *addresses, terms, problem.scale)
+            blocks += [(launch, array("q", fields + launch.fields)) for launch in program.launches]
 
-        def call(_keep_alive: Any = (problem, partials)) -> Any:
+        def call(_keep_alive: Any = kept) -> Any:
             for launch, block in blocks:
                 run_jobs(launch.function, block.buffer_info()[0], launch.jobs, launch.threads, launch.scratch_size)
+                if block[SPOILED]:
+                    careful = careful_job(launch.stage.job, launch.stage.variant)
+                    run_jobs(careful, block.buffer_info()[0], launch.jobs, launch.threads, launch.scratch_size)
+                    block[SPOILED] = 0
             return tensors.out
 
         return Prepared(call, detail)
@@ -71,16 +90,17 @@ def plan_forward(problem: Problem, choose: Choose, choice: Hashable) -> Plan:
     return bind
 
 
-def _program(problem: Problem, group: HeadGroup, choose: Choose) -> _Program:
+def _program(problem: Problem, group: HeadGroup, choose: Choose, choice: Hashable) -> _Program:
     mask, heads, folded = group.mask, group.heads, 1
     together = problem.group if len(heads) == problem.heads else 1
     if together > 1 and problem.m < FEW_ROWS:  # as in decoding: the heads that share K and V become rows of one
         heads, folded, together = heads[::together], together, 1
-        mask = mask.take_rows(np.repeat(np.arange(problem.m), folded))
-    variant, units = variant_for(problem.dtype.name), len(group.items) * len(heads)
+        mask = mask.cached(("folded", folded), partial(mask.take_rows, np.repeat(np.arange(problem.m), folded)))
+    variant, units = variant_of(problem), len(group.items) * len(heads)
     work = Work(variant, problem.d, problem.dv, units, problem.threads, folded)
+    alike = work.rounded()  # so that most batch sizes share one schedule, which is what takes time and memory
     with stage("plan"):
-        schedule = assemble(work, choose(mask, work))
+        schedule = mask.cached_plan((choice, alike), lambda: assemble(mask, alike, choose(mask, alike)))
     sizes = {
         "n": problem.n,
         "d": work.d,
@@ -95,13 +115,16 @@ def _program(problem: Problem, group: HeadGroup, choose: Choose) -> _Program:
     }
     whose = {"items": np.array(group.items, np.int64), "heads": np.array(heads, np.int64)}
     launches = [_compile(stage, work, whose, sizes) for stage in schedule.stages]
-    return _Program(launches, units * sizes["partial_count"] * sizes["partial_size"], schedule.detail)
+    return _Program(launches, units * sizes["partial_count"] * sizes["partial_size"], sizes["fold"], schedule.detail)
 
 
 def _compile(stage: Stage, work: Work, whose: dict[str, Any], sizes: dict[str, int]) -> _Launch:
-    bounds = job_bounds(stage.costs, work)
+    bounds = job_bounds(stage, work)
     places = np.cumsum([0, *(-(-size // CACHE_LINE) * CACHE_LINE for size in stage.buffers)])
     arrays = stage.arrays | whose | {"bounds": bounds, "buffers": places}
     parts, threads = len(bounds) - 1, threads_worth_waking(stage.costs.sum() * work.units, work.threads)
-    function, fields = compile_job(stage.job, stage.variant).address, plan_fields(arrays, parts=parts, **sizes)
-    return _Launch(function, fields, work.units * parts, threads, int(places[-1]), arrays)
+    function, fields = (
+        compile_job(stage.job, stage.variant).address,
+        plan_fields(arrays, parts=parts, **sizes, **stage.sizes),
+    )
+    return _Launch(stage, function, fields, work.units * parts, threads, int(places[-1]), arrays)

@@ -1,15 +1,30 @@
-"""Partial results, for a row whose keys are shared between pieces or kernels.
+"""Turning a row's sums into its output, and partial results for a row whose keys are shared between pieces or kernels.
 
 A partial is a vector whose first two lanes are the top score and the total weight, then the weighted sum of V.
 """
 
+import operator
+from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
-import numpy as np
-
-from attnbench.kernels.cpu.arguments import arguments_at, assignment_of, out_row_at
-from attnbench.kernels.cpu.simd import Pointer, Value, broadcast, fma, larger, loop, select
-from attnbench.kernels.cpu.variant import Variant, pointer, step
+from attnbench.kernels.cpu.arguments import arguments_at, assignment_of, row_address
+from attnbench.kernels.cpu.simd import (
+    I32,
+    I64,
+    Pointer,
+    Value,
+    all_lanes,
+    broadcast,
+    constant,
+    fma,
+    larger,
+    loop,
+    select,
+    when,
+)
+from attnbench.kernels.cpu.terms import closing_factor
+from attnbench.kernels.cpu.variant import Fields, Variant, as_real, step
 from attnbench.kernels.cpu.vectors import exp2, row_chunks
 
 TOP, TOTAL = 0, 1
@@ -19,18 +34,27 @@ def partial_size(variant: Variant, dv: int) -> int:
     return (1 + -(-dv // variant.width)) * variant.cpu.vector_bytes
 
 
-def as_real(variant: Variant, number: Value) -> Value:
-    """A float64 argument in the variant's precision."""
-    return number.convert("fptrunc", variant.real)
+def normaliser(variant: Variant, args: Fields, total: Value) -> Value:
+    """What turns rows' sums into their output where there is no sink: zero for a row with no keys."""
+    return select(total.equals(0), 0, as_real(variant, args.out_scale) / total)
 
 
-def normaliser(variant: Variant, total: Value, out_scale: Value) -> Value:
-    """What turns a row's sums into its output: zero for a row with no keys."""
-    return select(total.equals(0), 0, as_real(variant, out_scale) / total)
+def row_factor(variant: Variant, args: Fields, task: Any, row: Value, top: Value, total: Value) -> Value:
+    """The same for one row, with any sink and `lse`."""
+    if variant.closes_rows:
+        return closing_factor(variant, args.terms, task.batch_item, task.head, row, top, total)
+    return normaliser(variant, args, total)
 
 
-@step
-def absorb(variant: Variant, into: Pointer, other: Pointer, dv: Value) -> None:
+def watch_for_nan(variant: Variant, args: Fields, sums: Iterable[Value]) -> None:
+    """A dropped key weighs zero, but zero times NaN or infinity is NaN. If that may have happened, say so."""
+    if variant.weighs_dropped_keys and not variant.careful:
+        probe = reduce(operator.add, sums)
+        with when(all_lanes((probe - probe).equals(0)) ^ 1):
+            args.address_of("spoiled")[0] = constant(I64, 1)
+
+
+def absorb(variant: Variant, into: Pointer, other: Pointer, dv: Value | int) -> None:
     width, top = variant.width, larger(into[TOP], other[TOP])
     own_weight, other_weight = (exp2(broadcast(partial[TOP] - top, width)) for partial in (into, other))
     into[TOP], into[TOTAL] = top, fma(into[TOTAL], own_weight[0], other[TOTAL] * other_weight[0])
@@ -38,21 +62,28 @@ def absorb(variant: Variant, into: Pointer, other: Pointer, dv: Value) -> None:
         into[at] = fma(into.load(at, width), own_weight, other.load(at, width) * other_weight)
 
 
-@step
-def finish(variant: Variant, partial: Pointer, out: Pointer, dv: Value, out_scale: Value) -> None:
-    factor = normaliser(variant, partial[TOTAL], out_scale)
+def finish(variant: Variant, args: Fields, task: Any, partial: Pointer, row: Value, dv: Value | int) -> None:
+    factor = row_factor(variant, args, task, row, partial[TOP], partial[TOTAL])
+    out = Pointer(row_address(args, task, "out", row), variant.stored)
     for (part,) in row_chunks(dv, variant.width):
-        sums = partial.load(part[0] + variant.width, variant.width)
-        variant.store_reals(out.view(variant.stored), part, sums * factor)
+        variant.store_reals(out, part, partial.load(part[0] + variant.width, variant.width) * factor)
+
+
+@step
+def _merge(variant: Variant, args: Fields, task: Any) -> None:
+    rows, slots, offsets = Pointer(args.rows, I32), Pointer(args.slots, I32), Pointer(args.offsets, I64)
+
+    def partial(at: Value) -> Pointer:
+        return Pointer(task.partials + slots[at].convert("sext", I64) * args.partial_size, variant.real)
+
+    for item in loop(task.first, task.end):
+        joined = partial(offsets[item])
+        for other in loop(offsets[item] + 1, offsets[item + 1]):
+            absorb(variant, joined, partial(other), args.dv)
+        finish(variant, args, task, joined, rows[item], args.dv)
 
 
 def merge_job(variant: Any, address: int, job: int, scratch: int) -> None:
     """Item i is row `rows[i]`, whose partials are `slots[offsets[i]:offsets[i + 1]]`, always joined in that order."""
     args = arguments_at(address)
-    task = assignment_of(args, job)
-    rows, slots, offsets = pointer(args.rows, np.int32), pointer(args.slots, np.int32), pointer(args.offsets, np.int64)
-    for item in range(task.first, task.end):
-        joined = task.partials + slots[offsets[item]] * args.partial_size
-        for other in range(offsets[item] + 1, offsets[item + 1]):
-            absorb(variant, joined, task.partials + slots[other] * args.partial_size, args.dv)
-        finish(variant, joined, out_row_at(args, task, rows[item]), args.dv, args.out_scale)
+    _merge(variant, args, assignment_of(args, job))

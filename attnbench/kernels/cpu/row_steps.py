@@ -1,36 +1,50 @@
-"""The SIMD steps of the row kernel. Lanes are channels, and then, for the softmax, keys."""
+"""The arithmetic of the row kernel. Lanes are channels and then, for the softmax, keys and rows."""
 
-from attnbench.kernels.cpu.partials import TOP, TOTAL, as_real, normaliser
+import math
+import operator
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import NamedTuple
+
 from attnbench.kernels.cpu.simd import (
-    CACHE_LINE,
-    I8,
     I64,
     Pointer,
     Value,
     Variable,
-    both_ways,
+    broadcast,
     constant,
     first_lanes,
-    fma,
     larger,
     loop,
     select,
-    when,
+    shuffle,
 )
 from attnbench.kernels.cpu.variant import Variant, step
 from attnbench.kernels.cpu.vectors import Part, across, prefetch_row, row_chunks, sum_each
 
-_CHUNK_SIZES = (8, 4, 2, 1)  # vectors held in registers during one pass over a row's keys
+KEY_GROUP = 4  # keys that are scored at once
+
+Walk = Callable[[int], Iterator[Value]]  # a compiled loop over some of a segment's keys, in steps of the given size
 
 
-def _row(variant: Variant, base: Value, stride: Value, key: Value) -> Pointer:
-    return Pointer(base + key.convert("sext", I64) * stride, variant.stored)
+class Matrix(NamedTuple):
+    """One head's K or V."""
+
+    start: Value
+    stride: Value
+    channels: Value | int
+
+    def address(self, key: Value) -> Value:
+        return self.start + key.convert("sext", I64) * self.stride
 
 
-def _prefetch(variant: Variant, row: Pointer, parts: list[Part], elements: int) -> None:
-    start = (row + parts[0][0]).view(I8)
-    for offset in range(0, len(parts) * elements * variant.stored_bytes, CACHE_LINE):
-        start.prefetch(offset, level=1)
+class Segment(NamedTuple):
+    """Some keys of one window, in scratch memory. The last key is repeated to fill its group, with no bits."""
+
+    keys: Pointer
+    bits: Pointer  # a byte for each key
+    scores: Pointer  # indexed [key][lane]; they become weights in place
+    length: Value
 
 
 @step
@@ -38,94 +52,85 @@ def fetch_row(variant: Variant, address: Value, length: Value) -> None:
     prefetch_row(address, length * variant.stored_bytes)
 
 
-@step
-def multiply(
+def score(
     variant: Variant,
-    query: Pointer,
-    keys: Pointer,
-    count: Value,
-    k: Value,
-    k_stride: Value,
-    d: Value,
-    products: Pointer,
-    prefetch: Value,
-    v: Value,
-    v_stride: Value,
+    segment: Segment,
+    walk: Walk,
+    queries: list[Pointer],
+    k: Matrix,
+    scale: Value,
+    meanwhile: Callable[[list[Value]], None],
 ) -> None:
-    """For each key, a vector whose lanes sum to its score. Meanwhile, fetch the values of these keys."""
-    width, elements = variant.width, variant.width * variant.pack
-    products = products.view(variant.sum_kind)
-    for parts in row_chunks(d, elements, _CHUNK_SIZES):
-        query_words = [variant.load_words(query.view(variant.stored), part) for part in parts]
-        for is_first in both_ways(parts[0][0].equals(0)):
-            for i in loop(0, count):
-                with when(prefetch):
-                    _prefetch(variant, _row(variant, v, v_stride, keys[i]), parts, elements)
-                key = _row(variant, k, k_stride, keys[i])
-                total = variant.zeros() if is_first else products.load(i * width, width)
-                for part, word in zip(parts, query_words, strict=True):
-                    total = variant.multiply_add(total, variant.load_key_words(key, part), word)
-                products[i * width] = total
+    """Scores in base 2. Each vector of a key is read once for as many rows as the registers hold sums for."""
+    elements, at_once = variant.width * variant.pack, min(variant.lanes, variant.cpu.registers // 8)
+    held: dict[tuple[int, Value | int], Value] = {}
+    if isinstance(k.channels, int) and variant.lanes * k.channels <= elements * variant.cpu.registers // 4:
+        for (part,) in row_chunks(k.channels, elements):
+            held |= {(lane, part[0]): variant.load_words(query, part) for lane, query in enumerate(queries)}
+
+    def products(rows: list[Pointer], lanes: range) -> Value:
+        sums = [[Variable(variant.zeros()) for _ in lanes] for _ in rows]
+        for (part,) in row_chunks(k.channels, elements):
+            words = [held[lane, part[0]] if held else variant.load_words(queries[lane], part) for lane in lanes]
+            for row, totals in zip(rows, sums, strict=True):
+                key = variant.load_key_words(row, part)
+                for total, word in zip(totals, words, strict=True):
+                    total.value = variant.multiply_add(total.value, key, word)
+        return sum_each([total.value for totals in sums for total in totals])
+
+    for first in walk(KEY_GROUP):
+        keys = [segment.keys[first + i] for i in range(KEY_GROUP)]
+        meanwhile(keys)
+        rows = [Pointer(k.address(key), variant.stored) for key in keys]
+        found = products(rows, range(at_once))
+        if variant.lanes > at_once:
+            order = [half * found.width + key * at_once for key in range(KEY_GROUP) for half in (0, 1)]
+            others = products(rows, range(at_once, variant.lanes))
+            found = shuffle(found, others, [start + lane for start in order for lane in range(at_once)])
+        segment.scores[first * variant.lanes] = variant.as_real(found) * scale
 
 
-@step
-def add_up(variant: Variant, products: Pointer, count: Value, scale: Value, scores: Pointer) -> None:
-    """Scores in base 2, for the keys of several rows at once, so that short rows waste no lanes."""
-    width = variant.width
-    for first in loop(0, count, width):
-        square = [products.view(variant.sum_kind).load((first + i) * width, width) for i in range(width)]
-        scores[first] = variant.as_real(sum_each(square)) * as_real(variant, scale)
+def _kept(variant: Variant, segment: Segment, first: Value) -> Value:
+    width, lanes = variant.width, variant.lanes
+    if lanes == 1:
+        return first_lanes(segment.length - first, width)
+    bits = segment.bits.load(first, width // lanes)
+    lane_bits = constant(bits.kind, [1 << i % lanes for i in range(width)])
+    return (shuffle(bits, bits, [i // lanes for i in range(width)]) & lane_bits).equals(lane_bits)
 
 
-@step
-def softmax(variant: Variant, scores: Pointer, count: Value, weights: Pointer, top_out: Pointer) -> None:
-    """One segment's weights against its own top score. Writes up to a vector past the last weight."""
-    width = variant.width
-    high = Variable(constant(variant.real, variant.lowest, width))
-    for at in loop(0, count, width):
-        high.value = select(first_lanes(count - at, width), larger(scores.load(at, width), high.value), high.value)
-    top = across(high.value, larger)
-    top_out[0] = top[0]
-    for at in loop(0, count, width):
-        weights[at] = variant.probability(scores.load(at, width) - top)
+def softmax(variant: Variant, segment: Segment) -> tuple[Value, Value]:
+    """Turn a segment's scores into weights against its own top scores. Returns each lane's top and total."""
+    width, lanes, scores = variant.width, variant.lanes, segment.scores
+    end = segment.length + (-segment.length & KEY_GROUP - 1) if width < KEY_GROUP else segment.length
+    high, total = (Variable(constant(variant.real, start, width)) for start in (variant.lowest, 0))
+    for first in loop(0, end, width // lanes):
+        scores[first * lanes] = x = select(_kept(variant, segment, first), scores.load(first * lanes, width), -math.inf)
+        high.value = larger(x, high.value)
+    top = across(high.value, larger, lanes)
+    for at in loop(0, end * lanes, width):
+        scores[at] = weights = variant.probability(scores.load(at, width) - top)
+        total.value += weights
+    return top, across(total.value, operator.add, lanes)
 
 
-@step
 def accumulate_values(
-    variant: Variant,
-    weights: Pointer,
-    top: Pointer,
-    keys: Pointer,
-    count: Value,
-    v: Value,
-    v_stride: Value,
-    dv: Value,
-    to: Pointer,
-    partial: Value,
-    out_scale: Value,
-    prefetch: Value,
-    later_keys: Pointer,
-    k: Value,
-    k_stride: Value,
-) -> None:
-    """One segment's weighted values, as a row of the output or as a partial. Meanwhile, fetch later keys."""
-    width = variant.width
-    for parts in row_chunks(dv, width, _CHUNK_SIZES):
-        total = Variable(constant(variant.real, 0))
-        sums = [Variable(constant(variant.real, 0, width)) for _ in parts]
-        for i in loop(0, count):
-            with when(prefetch):
-                _prefetch(variant, _row(variant, k, k_stride, later_keys[i]), parts, width)
-            weight, value = weights[i], _row(variant, v, v_stride, keys[i])
-            total.value += weight
-            for part, running in zip(parts, sums, strict=True):
-                running.value = fma(weight, variant.load_reals(value, part), running.value)
-        for is_partial in both_ways(partial):
-            if is_partial:
-                to[TOP], to[TOTAL] = top[0], total.value
-                for part, running in zip(parts, sums, strict=True):
-                    to[part[0] + width] = running.value
-            else:
-                factor = normaliser(variant, total.value, out_scale)
-                for part, running in zip(parts, sums, strict=True):
-                    variant.store_reals(to.view(variant.stored), part, running.value * factor)
+    variant: Variant, segment: Segment, walk: Walk, v: Matrix, meanwhile: Callable[[Value, list[Part]], None]
+) -> Iterator[tuple[list[Part], list[list[Value]]]]:
+    """The weighted sums of V, [lane][part], for as many channels at a time as the registers hold."""
+    width, lanes = variant.width, variant.lanes
+    most, keys_a_turn = min(8, variant.cpu.registers // 2 // lanes), KEY_GROUP if lanes == 1 else 1
+    for parts in row_chunks(v.channels, width, [size for size in (8, 4, 2, 1) if size <= most]):
+        chains = 2 if lanes == 1 and len(parts) <= 4 else 1  # fewer than eight sums would wait for each other
+        zeros = constant(variant.real, 0, width)
+        sums = [[[Variable(zeros) for _ in range(chains)] for _ in parts] for _ in range(lanes)]
+        for first in walk(keys_a_turn):
+            for i in range(keys_a_turn):
+                meanwhile(first + i, parts)
+                row = Pointer(v.address(segment.keys[first + i]), variant.stored)
+                values = [variant.load_reals(row, part) for part in parts]
+                for lane, of_lane in enumerate(sums):
+                    weight = broadcast(segment.scores[(first + i) * lanes + lane], width)
+                    for value, totals in zip(values, of_lane, strict=True):
+                        totals[i % chains].value = variant.weigh(totals[i % chains].value, weight, value)
+        yield parts, [[reduce(operator.add, (x.value for x in totals)) for totals in of_lane] for of_lane in sums]

@@ -1,102 +1,343 @@
-"""The row kernel: each row against its own keys, for masks whose rows have little in common.
+"""The row kernel: a window of one to eight rows against its own keys, with channels in the lanes.
 
-Rows go through each step in batches, so that the steps' latencies overlap. A long row is taken in segments, each
+Windows go through each step in batches, so that the steps' latencies overlap. A long window is taken in segments, each
 summed from zero against its own top score, and joined as partials.
+
+A `blocked` variant takes hundreds of rows in a batch, and walks them once for each block of keys that fits the first
+cache. That pays where rows share many keys, but too few of them with any one neighbour to share a window.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attnbench.kernels.cpu import row_steps as steps
-from attnbench.kernels.cpu.arguments import arguments_at, assignment_of, out_row_at, q_row_at
-from attnbench.kernels.cpu.partials import absorb, finish, partial_size
-from attnbench.kernels.cpu.variant import Variant, pointer
+from attnbench.kernels.cpu.arguments import arguments_at, assignment_of, row_address
+from attnbench.kernels.cpu.biases import term_scratch_size
+from attnbench.kernels.cpu.partials import (
+    TOP,
+    TOTAL,
+    absorb,
+    finish,
+    normaliser,
+    partial_size,
+    row_factor,
+    watch_for_nan,
+)
+from attnbench.kernels.cpu.row_steps import KEY_GROUP, Matrix, Segment, Walk
+from attnbench.kernels.cpu.simd import (
+    CACHE_LINE,
+    I8,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    Variable,
+    both_ways,
+    broadcast,
+    constant,
+    first_lanes,
+    larger,
+    loop,
+    loop_while,
+    select,
+    smaller,
+    when,
+)
+from attnbench.kernels.cpu.terms import add_biases, cap_scores, open_terms
+from attnbench.kernels.cpu.variant import Fields, Variant, as_real, step
+from attnbench.kernels.cpu.vectors import Part, prefetch_row, row_chunks
 
-_SEGMENT = 128  # keys
-_BATCH = 64  # a batch is closed once it has this many keys or segments
-_AHEAD = _BATCH + _SEGMENT  # keys; any less would fetch keys of the longest batch after they were used
-_ROWS_AHEAD = 4
-_FAR = 10 << 20  # bytes of one head's K and V; below this, prefetching every key costs more than it saves
-KEY_SLACK = _AHEAD  # `keys` must be readable this far past its end
-_PRODUCTS, _SCORES, _WEIGHTS, _TOPS, _KEPT, _SEGMENTS, _RUNNING, _LATEST = range(8)
+BITS_SLACK = 16  # `bits` must be readable this far past its end
+BLOCK_BYTES = 24 << 10  # of K or V
+_WINDOWS_AHEAD = 4
+_NOTE = np.dtype([(name, "i8") for name in ("item", "entry", "place", "count", "done", "opens", "closes", "whole")])
+_KEYS, _BITS, _SCORES, _NOTES, _FACTORS, _LATEST, _RUNNING, _UNUSED_ROW, _TERMS = range(9)
+
+
+class _Limits(NamedTuple):
+    segment_keys: int
+    batch_keys: int  # a batch is closed once it has this many keys
+    batch_segments: int
+
+
+def _limits(variant: Variant) -> _Limits:
+    return _Limits(2048, 32768, 256) if variant.blocked else _Limits(128, 64, 32)
+
+
+def row_variant(variant: Variant, lanes: int, d: int, dv: int) -> Variant:
+    """The usual head sizes are compiled in: this kernel's loops are too short to pay for their own control."""
+    is_usual = all(size % 16 == 0 and 32 <= size <= 16 * variant.width for size in (d, dv))
+    return replace(variant, lanes=lanes, d=d, dv=dv) if is_usual else replace(variant, lanes=lanes)
 
 
 def row_buffers(variant: Variant, d: int, dv: int) -> list[int]:
     """The bytes of each scratch buffer."""
-    most = _BATCH + _SEGMENT + variant.width
-    return [most * variant.cpu.vector_bytes, *[8 * most] * 4, 32 * _BATCH, *[partial_size(variant, dv)] * 2]
+    limits, partials = _limits(variant), variant.lanes * partial_size(variant, dv)
+    places = limits.batch_keys + limits.segment_keys + (limits.batch_segments + 1) * BITS_SLACK
+    return [
+        4 * places,
+        places,
+        places * variant.lanes * variant.real_bytes,
+        limits.batch_segments * _NOTE.itemsize,
+        limits.batch_segments * 3 * variant.cpu.vector_bytes,
+        partials * (limits.batch_segments if variant.blocked else 1),
+        partials,
+        partials,
+        term_scratch_size(variant, limits.segment_keys),
+    ]
+
+
+class _Job:
+    """Writes the code of a job. Each segment of the batch has a note, and the top, total and factor of its lanes."""
+
+    def __init__(self, variant: Variant, args: Fields, task: Any, scratch: Value) -> None:
+        self.variant, self.args, self.task, self.limits = variant, args, task, _limits(variant)
+        self.buffers = [scratch + Pointer(args.buffers, I64)[which] for which in range(_TERMS + 1)]
+        self.k = Matrix(task.k, args.k_row, variant.d or args.d)
+        self.v = Matrix(task.v, args.v_row, variant.dv or args.dv)
+        self.item, self.taken = Variable(task.first), Variable(constant(I64, 0))  # the next key to list
+
+    def run(self) -> None:
+        for _ in loop_while(lambda: self.item.value < self.task.end):
+            count = self._list_batch()
+            for index, walk in self._visits(count):
+                self._score(index, walk)
+            for index in loop(0, count):
+                self._softmax(index)
+            for index, walk in self._visits(count):
+                self._accumulate(index, walk)
+            if self.variant.blocked:
+                for index in loop(0, count):
+                    self._join(index)
+
+    def _note(self, index: Value) -> Fields:
+        return Fields(self.buffers[_NOTES] + index * _NOTE.itemsize, _NOTE)
+
+    def _segment(self, place: Value, count: Value) -> Segment:
+        keys, bits = Pointer(self.buffers[_KEYS], I32) + place, Pointer(self.buffers[_BITS], I8) + place
+        scores = Pointer(self.buffers[_SCORES], self.variant.real) + place * self.variant.lanes
+        return Segment(keys, bits, scores, count)
+
+    def _state(self, index: Value) -> list[Pointer]:
+        width = self.variant.width
+        return [Pointer(self.buffers[_FACTORS], self.variant.real) + (3 * index + i) * width for i in range(3)]
+
+    def _rows(self, item: Value) -> Pointer:
+        return Pointer(self.args.rows, I32) + item * self.variant.lanes
+
+    def _slot(self, item: Value) -> Value:
+        return Pointer(self.args.slots, I32)[item].convert("sext", I64)
+
+    def _partial(self, start: Value, index: Value | int) -> Pointer:
+        return Pointer(start + index * self.args.partial_size, self.variant.real)
+
+    def _latest(self, index: Value, lane: Value | int) -> Pointer:
+        return self._partial(self.buffers[_LATEST], index if self.variant.blocked else lane)
+
+    def _list_batch(self) -> Value:
+        """Returns the number of segments."""
+        limits, pieces = self.limits, Pointer(self.args.pieces, I64)
+        index, place, batched = (Variable(constant(I64, 0)) for _ in range(3))
+        unit = max(KEY_GROUP, self.variant.width // self.variant.lanes)
+
+        def has_room() -> Value:
+            is_open = (batched.value < limits.batch_keys) & (index.value < limits.batch_segments)
+            return is_open & (self.item.value < self.task.end)
+
+        for _ in loop_while(has_room):
+            item, taken, note = self.item.value, self.taken.value, self._note(index.value)
+            entry, left = pieces[2 * item] + taken, pieces[2 * item + 1] - taken
+            length = smaller(left, limits.segment_keys)
+            count = self._list_keys(entry, self._segment(place.value, length))
+            opens, closes = taken.equals(0), length.equals(left)
+            note.set(item=item, entry=entry, place=place.value, count=count, opens=opens, closes=closes)
+            note.set(whole=opens & closes & (self._slot(item) < 0))
+            self.item.value, self.taken.value = select(closes, item + 1, item), select(closes, 0, taken + length)
+            index.value += 1
+            batched.value += count
+            place.value += (count + unit - 1) & -unit
+        return index.value
+
+    def _list_keys(self, entry: Value, into: Segment) -> Value:
+        """Copy a segment's keys, without the padded ones. Returns how many are left."""
+        variant, count, width = self.variant, Variable(into.length), self.variant.cpu.vector_bytes // 4
+        keys, bits = Pointer(self.args.keys, I32) + entry, Pointer(self.args.bits, I8) + entry
+        for at in loop(0, into.length, width):
+            into.keys[at] = keys.load(at, width, first_lanes(into.length - at, width))
+        if variant.lanes > 1:
+            for has_bits in both_ways(self.args.bits > 0):
+                for at in loop(0, into.length, BITS_SLACK):
+                    into.bits[at] = bits.load(at, BITS_SLACK) if has_bits else constant(I8, -1, BITS_SLACK)
+        if not variant.edge_bias:
+            with when(self.task.padding > 0):
+                count.value = constant(I64, 0)
+                for at in loop(0, into.length):
+                    into.keys[count.value] = key = keys[at]
+                    if variant.lanes > 1:
+                        into.bits[count.value] = into.bits[at]
+                    count.value += 1 - Pointer(self.task.padding, I8)[key.convert("sext", I64)].convert("zext", I64)
+        into.keys[count.value] = broadcast(into.keys[larger(count.value - 1, 0)], KEY_GROUP)
+        if variant.lanes > 1:
+            into.bits[count.value] = constant(I8, 0, 8)
+        return count.value
+
+    def _visits(self, count: Value) -> Iterator[tuple[Value, Walk]]:
+        """Each segment with all its keys or, if blocked, each segment for each block of keys."""
+        if not self.variant.blocked:
+            for index in loop(0, count):
+                yield index, lambda size, index=index: loop(0, self._note(index).count, size)  # type: ignore[misc]
+            return
+        lowest, highest = Variable(self.args.n), Variable(constant(I64, 0))
+        for index in loop(0, count):
+            note = self._note(index)
+            note.set(done=constant(I64, 0))
+            with when(note.count > 0):
+                keys = self._segment(note.place, note.count).keys
+                lowest.value = smaller(keys[0].convert("sext", I64), lowest.value)
+                highest.value = larger(keys[note.count - 1].convert("sext", I64), highest.value)
+        extent = larger(highest.value + 1 - lowest.value, 0)
+        blocks = extent * larger(self.args.d, self.args.dv) * self.variant.stored_bytes // BLOCK_BYTES + 1
+        for block in loop(0, blocks):
+            end = (lowest.value + extent * (block + 1) // blocks).convert("trunc", I32)
+            for index in loop(0, count):
+                yield index, self._walk_before(self._note(index), end)
+
+    def _walk_before(self, note: Fields, end: Value) -> Walk:
+        """A group of keys belongs to the block of its second key."""
+        start, segment = note.done, self._segment(note.place, note.count)
+
+        def walk(size: int) -> Iterator[Value]:
+            at = Variable(start)
+            for _ in loop_while(lambda: (at.value < segment.length) & (segment.keys[at.value + 1] < end)):
+                yield at.value
+                at.value += size
+            note.set(done=at.value)
+
+        return walk
+
+    def _fetch_ahead(self, note: Fields, tensor: str, matrix: Matrix) -> None:
+        """Fetch a later window's rows of Q or of the output, and the rows of K or V that it is the first to use."""
+        if self.variant.blocked:
+            return
+        args, later = self.args, note.item + _WINDOWS_AHEAD
+        size = matrix.channels * self.variant.stored_bytes
+        with when((args.prefetch > 0) & (note.opens > 0) & (later < self.task.end)):
+            for lane in range(self.variant.lanes):
+                prefetch_row(row_address(args, self.task, tensor, self._rows(later)[lane]), size)
+            with when(args.fetch > 0):
+                offsets = Pointer(args.offsets, I64)
+                for at in loop(offsets[later], offsets[later + 1]):
+                    prefetch_row(matrix.address(Pointer(args.fetch, I32)[at]), size)
+
+    def _score(self, index: Value, walk: Walk) -> None:
+        variant, args, note = self.variant, self.args, self._note(index)
+        rows, streams = self._rows(note.item), args.streamed > 0
+
+        def fetch_values(keys: list[Value]) -> None:
+            if not variant.blocked:
+                with when(streams):
+                    for key in keys:
+                        prefetch_row(self.v.address(key), self.v.channels * variant.stored_bytes, level=1)
+
+        self._fetch_ahead(note, "q", self.k)
+        addresses = [row_address(args, self.task, "q", larger(rows[lane], 0)) for lane in range(variant.lanes)]
+        queries, scale = [Pointer(x, variant.stored) for x in addresses], as_real(variant, args.score_scale)
+        steps.score(variant, self._segment(note.place, note.count), walk, queries, self.k, scale, fetch_values)
+
+    def _softmax(self, index: Value) -> None:
+        variant, args, task, note = self.variant, self.args, self.task, self._note(index)
+        segment, rows = self._segment(note.place, note.count), self._rows(note.item)
+        if variant.has_biases:
+            with when(note.opens > 0):
+                ranks = select(args.ranks > 0, args.ranks + note.item * (4 * variant.lanes), 0)
+                open_terms.emit(variant, args.terms, task.batch_item, task.head, rows, ranks, self.buffers[_TERMS])
+        cap_scores.emit(variant, args.terms, segment.scores, segment.length)
+        add_biases.emit(variant, segment.keys, segment.bits, segment.length, segment.scores, self.buffers[_TERMS])
+        (top, total), (tops, totals, factors) = steps.softmax(variant, segment), self._state(index)
+        if variant.blocked:
+            latest = self._latest(index, 0)
+            latest[TOP], latest[TOTAL] = top[0], total[0]
+            for (part,) in row_chunks(self.v.channels, variant.width):
+                latest[part[0] + variant.width] = constant(variant.real, 0, variant.width)
+            return
+        tops[0], totals[0] = top, total
+        if variant.closes_rows:
+            with when(note.whole > 0):
+                for lane in loop(0, variant.lanes):
+                    factors[lane] = row_factor(variant, args, task, rows[lane], tops[lane], totals[lane])
+        else:
+            factors[0] = normaliser(variant, args, total)
+
+    def _accumulate(self, index: Value, walk: Walk) -> None:
+        variant, args, note, width = self.variant, self.args, self._note(index), self.variant.width
+        segment, streamed = self._segment(note.place, note.count), args.streamed
+        later = note.entry + self.limits.batch_keys + self.limits.segment_keys  # past the longest batch
+        plan_keys = Pointer(args.keys, I32)
+
+        def fetch_keys(at: Value, parts: list[Part]) -> None:
+            if not variant.blocked:
+                with when(streamed > 0):
+                    row = self.k.address(plan_keys[smaller(later + at, streamed - 1)])
+                    for offset in range(0, len(parts) * width * variant.stored_bytes, CACHE_LINE):
+                        Pointer(row + parts[0][0] * variant.stored_bytes, I8).prefetch(offset, level=1)
+
+        self._fetch_ahead(note, "out", self.v)
+        for parts, sums in steps.accumulate_values(variant, segment, walk, self.v, fetch_keys):
+            watch_for_nan(variant, args, (x for of_lane in sums for x in of_lane))
+            for is_whole in [False] if variant.blocked else both_ways(note.whole > 0):
+                for lane, of_lane in enumerate(sums):
+                    if is_whole:
+                        self._write_output(index, lane, parts, of_lane)
+                    else:
+                        latest = self._latest(index, lane) + width
+                        for (at, _), x in zip(parts, of_lane, strict=True):
+                            latest[at] = x + latest.load(at, width) if variant.blocked else x
+        if not variant.blocked:
+            with when(note.whole.equals(0)):
+                self._join(index)
+
+    def _write_output(self, index: Value, lane: int, parts: list[Part], sums: list[Value]) -> None:
+        row, factor = self._rows(self._note(index).item)[lane], self._state(index)[2][lane]
+        out = row_address(self.args, self.task, "out", row)
+        out = select(row < 0, self.buffers[_UNUSED_ROW], out) if self.variant.lanes > 1 else out
+        for part, x in zip(parts, sums, strict=True):
+            self.variant.store_reals(Pointer(out, self.variant.stored), part, x * factor)
+
+    def _join(self, index: Value) -> None:
+        """Add a segment's partials to those of its window, and finish the rows if nothing is left of them."""
+        variant, note, dv = self.variant, self._note(index), self.v.channels
+        slot, opens, (tops, totals, _) = self._slot(note.item), note.opens > 0, self._state(index)
+        start = select(slot < 0, self.buffers[_RUNNING], self._partial(self.task.partials, slot).address)
+        for lane in loop(0, variant.lanes):
+            latest, running, row = self._latest(index, lane), self._partial(start, lane), self._rows(note.item)[lane]
+            if not variant.blocked:
+                latest[TOP], latest[TOTAL] = tops[lane], totals[lane]
+            with when(opens ^ 1):
+                absorb(variant, running, latest, dv)
+            with when(opens & note.whole.equals(0)):
+                for at in loop(0, dv + variant.width, variant.width):
+                    running[at] = latest.load(at, variant.width)
+            with when((note.closes > 0) & (slot < 0) & (row >= 0)):
+                joined = Pointer(select(opens, latest.address, running.address), variant.real)
+                finish(variant, self.args, self.task, joined, row, dv)
+
+
+@step
+def _run(variant: Variant, args: Fields, task: Any, scratch: Value) -> None:
+    _Job(variant, args, task, scratch).run()
 
 
 def rows_job(variant: Any, address: int, job: int, scratch: int) -> None:
-    """Item i is row `rows[i]` against `keys[offsets[i]:offsets[i + 1]]`.
+    """Item i is rows `rows[i]` against the sorted keys `keys[first:first + count]`, where `pieces[i]` is those two.
 
-    It writes to the output, or to the partial `slots[i]` if that is >= 0. `fetch[0]` says whether keys are scattered.
+    `bits` has a byte for each of `keys`, with a bit for each row that attends to it; without it, all do. The item
+    writes to the output, or to the partials from `slots[i]` on if that is >= 0.
+
+    `fetch[offsets[i]:offsets[i + 1]]` are those of its keys that are likely not cached. If none is, `streamed` is set
+    instead, to the length of `keys`.
     """
     args = arguments_at(address)
-    task, d, dv, size = assignment_of(args, job), args.d, args.dv, variant.real_bytes
-    rows, slots, offsets = pointer(args.rows, np.int32), pointer(args.slots, np.int32), pointer(args.offsets, np.int64)
-    padded, buffers = pointer(task.padding, np.uint8), pointer(args.buffers, np.int64)
-    products, scores, weights = scratch + buffers[_PRODUCTS], scratch + buffers[_SCORES], scratch + buffers[_WEIGHTS]
-    tops, segments = scratch + buffers[_TOPS], pointer(scratch + buffers[_SEGMENTS], np.int64)
-    k, k_stride, v, v_stride = task.k, args.k_row, task.v, args.v_row
-    prefetch = pointer(args.fetch, np.uint8)[0] != 0 and args.n * (d + dv) * variant.stored_bytes > _FAR
-
-    item, entry = task.first, offsets[task.first]
-    while item < task.end:
-        batched, segment_count = 0, 0
-        while item < task.end and batched < _BATCH and segment_count < _BATCH:
-            length = count = min(offsets[item + 1] - entry, _SEGMENT)
-            key_list = args.keys + 4 * entry
-            if task.padding:
-                listed, key_list, count = pointer(key_list, np.int32), scratch + buffers[_KEPT] + 4 * batched, 0
-                for i in range(length):
-                    pointer(key_list, np.int32)[count] = listed[i]
-                    count += 1 - padded[listed[i]]
-            if args.prefetch and item + _ROWS_AHEAD < task.end:
-                later_row = rows[item + _ROWS_AHEAD]
-                steps.fetch_row(variant, q_row_at(args, task, later_row), d)
-                steps.fetch_row(variant, out_row_at(args, task, later_row), dv)
-                if not prefetch:  # where rows share most keys, the one that a row adds is usually its last
-                    newest = pointer(args.keys, np.int32)[max(offsets[item + _ROWS_AHEAD + 1] - 1, 0)]
-                    steps.fetch_row(variant, k + newest * k_stride, d)
-                    steps.fetch_row(variant, v + newest * v_stride, dv)
-            query, keys = q_row_at(args, task, rows[item]), pointer(key_list, np.int32)
-            into = products + batched * variant.width * size
-            steps.multiply(variant, query, keys, count, k, k_stride, d, into, prefetch, v, v_stride)
-            at = 4 * segment_count
-            segments[at], segments[at + 1], segments[at + 2], segments[at + 3] = count, key_list, item, entry
-            batched, segment_count, entry = batched + count, segment_count + 1, entry + length
-            item += entry == offsets[item + 1]
-
-        steps.add_up(variant, products, batched, args.score_scale, scores)
-        done = 0
-        for segment in range(segment_count):
-            count = segments[4 * segment]
-            steps.softmax(variant, scores + done * size, count, weights + done * size, tops + segment * size)
-            done += count
-
-        done = 0
-        for segment in range(segment_count):
-            at = 4 * segment
-            count, keys, owner, start = (
-                segments[at],
-                pointer(segments[at + 1], np.int32),
-                segments[at + 2],
-                segments[at + 3],
-            )
-            opens, closes = start == offsets[owner], start + _SEGMENT >= offsets[owner + 1]
-            out, slot = out_row_at(args, task, rows[owner]), slots[owner]
-            whole = opens & closes & (slot < 0)
-            running = task.partials + slot * args.partial_size if slot >= 0 else scratch + buffers[_RUNNING]
-            to = out if whole else running if opens else scratch + buffers[_LATEST]
-            later = pointer(args.keys + 4 * (start + _AHEAD), np.int32)
-            steps.accumulate_values(
-                variant, weights + done * size, tops + segment * size, keys, count, v, v_stride, dv,
-                to, not whole, args.out_scale, prefetch, later, k, k_stride,
-            )  # fmt: skip
-            done += count
-            if not opens:
-                absorb(variant, running, to, dv)
-                if closes and slot < 0:
-                    finish(variant, running, out, dv, args.out_scale)
+    _run(variant, args, assignment_of(args, job), scratch)

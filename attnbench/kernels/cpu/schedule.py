@@ -1,7 +1,7 @@
 """Turning a plan into stages of even jobs for the tile kernel, the row kernel and the merge."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,20 +9,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.kernels.cpu.arguments import fold_bits
-from attnbench.kernels.cpu.costs import RowCosts, row_costs, tile_costs
+from attnbench.kernels.cpu.costs import RowCosts, is_worth_blocking, row_costs, tile_costs
+from attnbench.kernels.cpu.fetching import is_scattered, new_keys, new_spans
 from attnbench.kernels.cpu.partials import merge_job
-from attnbench.kernels.cpu.rows import KEY_SLACK, row_buffers, rows_job
+from attnbench.kernels.cpu.rows import BITS_SLACK, row_buffers, row_variant, rows_job
 from attnbench.kernels.cpu.tile import tile_buffers, tile_job
 from attnbench.kernels.cpu.variant import Variant
+from attnbench.kernels.plan.locality import locality_of
 from attnbench.kernels.plan.pieces import cut
+from attnbench.kernels.plan.ranks import keys_before
 from attnbench.kernels.plan.windows import Windows
+from attnbench.masks.mask import Mask, concatenated_ranges
 from attnbench.memory import require_memory
 
 _JOBS_PER_THREAD = 48  # the last job to finish then wastes about 1% of the time
 _LEAST_JOB = 8_000  # cycles
 _LONGEST_JOB = 20_000_000  # cycles; Ctrl-C is seen between jobs
 _PIECES_PER_THREAD = 8  # a row or window that is more than one of these is cut
-_STRETCH = 8192  # entries
+_LEAST_BLOCKED_ROWS = 96  # in a job; fewer would not use a block of keys often enough
+_SECOND_CACHE = 1 << 20
+_FAR = 10 << 20  # bytes of one head's K and V; below this, prefetching every key costs more than it saves
 
 
 Listed = tuple[NDArray[Any], NDArray[np.int64], NDArray[np.int32]]  # rows, their offsets, and keys
@@ -39,18 +45,22 @@ class Work(NamedTuple):
     folded: int = 1  # row r of the mask stands for row `r // folded` of head `r % folded` in a group
     backward: bool = False
 
+    def rounded(self) -> "Work":
+        """With one of a few numbers of units, which cuts rows about as finely."""
+        return self._replace(units=min(1 << self.units.bit_length() - 1, self.threads * _PIECES_PER_THREAD))
+
 
 class Parts(NamedTuple):
     """A mask's entries, divided between the tile kernel and the row kernel."""
 
-    windows: Windows | None
+    windows: Windows | None  # those of fewer rows than a vector has lanes go to the row kernel
     listed: Listed | None
 
-    @property
-    def detail(self) -> str:
+    def describe(self, variant: Variant) -> str:
         names = []
         if self.windows is not None and len(self.windows.rows):
-            names.append(f"numba-tile, {self.windows.rows.shape[1]} rows, fill {self.windows.fill:.2f}")
+            kernel = "numba-rows" if self.windows.rows.shape[1] < variant.width else "numba-tile"
+            names.append(f"{kernel}, {self.windows.rows.shape[1]} rows, fill {self.windows.fill:.2f}")
         if self.listed is not None and len(self.listed[0]):
             names.append("numba-rows")
         return " + ".join(names)
@@ -64,6 +74,7 @@ class Stage(NamedTuple):
     arrays: dict[str, NDArray[Any]]
     buffers: list[int]
     costs: NDArray[np.float64]  # of each item
+    sizes: Mapping[str, int] = {}
 
 
 class Schedule(NamedTuple):
@@ -72,13 +83,14 @@ class Schedule(NamedTuple):
     detail: str
 
 
-def assemble(work: Work, parts: Parts) -> Schedule:
+def assemble(mask: Mask, work: Work, parts: Parts) -> Schedule:
     """A row that ends up in more than one piece goes through partials."""
     (windows, listed), stages = parts, []
     if windows is not None and len(windows.rows):
-        stages.append(_tile_stage(windows, work))
+        is_short = windows.rows.shape[1] < work.variant.width
+        stages.append((_short_window_stage if is_short else _tile_stage)(mask, windows, work))
     if listed is not None and len(listed[0]):
-        stages.append(_row_stage(*listed, work))
+        stages.append(_row_stage(mask, listed[0][:, None], *listed[1:], work))
 
     item_rows = [stage.arrays["rows"].reshape(len(stage.costs), -1) for stage in stages]
     pieces = np.bincount(np.concatenate([rows.ravel() for rows in item_rows]) + 1)
@@ -95,7 +107,7 @@ def assemble(work: Work, parts: Parts) -> Schedule:
         for stage in stages:
             row, head = np.divmod(stage.arrays["rows"], work.folded)
             stage.arrays["rows"] = row << fold_bits(work.folded) | head  # -1 stays negative
-    return Schedule(stages, len(owner), parts.detail)
+    return Schedule(stages, len(owner), parts.describe(work.variant))
 
 
 def _longest_piece(lengths: NDArray[np.int64], cost_each: float, work: Work) -> int:
@@ -103,19 +115,19 @@ def _longest_piece(lengths: NDArray[np.int64], cost_each: float, work: Work) -> 
     return int(max(min(even, 8 * _LONGEST_JOB / cost_each), 4 * _LEAST_JOB / cost_each, 256))
 
 
-def _tile_stage(windows: Windows, work: Work) -> Stage:
+def _tile_stage(mask: Mask, windows: Windows, work: Work) -> Stage:
     variant = replace(work.variant, lanes=windows.rows.shape[1])
     costs = tile_costs(variant, work.d, work.dv)
     pieces = cut(windows.key_counts, _longest_piece(windows.key_counts, costs.key, work))
-    keys_before = np.concatenate(([0], np.cumsum(windows.stops - windows.starts, dtype=np.int64)))
-    position = keys_before[windows.offsets[pieces.item]] + pieces.first
-    span = np.searchsorted(keys_before, position, side="right") - 1
-    first_key = np.append(windows.starts, 0)[span] + position - keys_before[span]
+    keys_so_far = np.concatenate(([0], np.cumsum(windows.stops - windows.starts, dtype=np.int64)))
+    position = keys_so_far[windows.offsets[pieces.item]] + pieces.first
+    span = np.searchsorted(keys_so_far, position, side="right") - 1
+    first_key = np.append(windows.starts, 0)[span] + position - keys_so_far[span]
     spans: dict[str, NDArray[Any]] = {
         "starts": windows.starts,
         "stops": windows.stops,
         "bits": windows.bits,
-        "fetch": _new_spans(windows),
+        "fetch": new_spans(windows),
     }
     arrays = {
         "rows": windows.rows[pieces.item],
@@ -123,36 +135,45 @@ def _tile_stage(windows: Windows, work: Work) -> Stage:
         # A window with no keys may point one past the last span.
         **{name: np.append(array, array.dtype.type(0)) for name, array in spans.items()},
     }
+    if variant.edge_bias and pieces.first.any():
+        arrays["ranks"] = keys_before(mask, arrays["rows"], first_key[:, None])
     buffers = tile_buffers(variant, work.d, work.dv)
     return Stage(tile_job, variant, arrays, buffers, costs.key * pieces.length + costs.window)
 
 
-def _new_spans(windows: Windows) -> NDArray[np.bool_]:
-    """Those whose middle key the window before did not use, so that their rows are likely not cached."""
-    line = np.repeat(np.arange(len(windows.rows)) << 32, np.diff(windows.offsets))
-    middle_before = line + windows.starts + (windows.stops - windows.starts) // 2 - (1 << 32)
-    holder = np.searchsorted(line + windows.stops, middle_before, side="right")
-    return (line + windows.starts)[holder] > middle_before
+def _short_window_stage(mask: Mask, windows: Windows, work: Work) -> Stage:
+    require_memory(10 * windows.key_counts.sum(), "the row kernel's list of keys")
+    lengths, offsets = windows.stops - windows.starts, np.concatenate(([0], np.cumsum(windows.key_counts)))
+    stage = _row_stage(mask, windows.rows, offsets, concatenated_ranges(windows.starts, lengths), work)
+    stage.arrays["bits"] = np.pad(np.repeat(windows.bits[:, 0].astype(np.uint8), lengths), (0, BITS_SLACK))
+    return stage
 
 
-def is_scattered(keys: NDArray[np.int32]) -> bool:
-    """Whether rows use many keys that the rows just before them did not."""
-    stretches = [keys[first : first + _STRETCH] for first in range(0, len(keys), max(_STRETCH, len(keys) // 8))]
-    return sum(len(np.unique(stretch)) for stretch in stretches) > 0.35 * sum(map(len, stretches))
-
-
-def _row_stage(rows: NDArray[Any], offsets: NDArray[np.int64], keys: NDArray[np.int32], work: Work) -> Stage:
-    costs, lengths = row_costs(work.variant, work.d, work.dv), np.diff(offsets)
+def _row_stage(
+    mask: Mask, rows: NDArray[Any], offsets: NDArray[np.int64], keys: NDArray[np.int32], work: Work
+) -> Stage:
+    lengths, lanes = np.diff(offsets), rows.shape[1]
+    variant = row_variant(work.variant, lanes, work.d, work.dv)
+    if lanes == 1 and len(keys) == mask.nnz and is_worth_blocking(variant, work.d, work.dv, locality_of(mask)):
+        variant = replace(variant, blocked=True)
+    costs = row_costs(variant, work.d, work.dv)
     pieces = cut(lengths, _longest_piece(lengths, costs.entry, work))
-    require_memory(keys.nbytes, "the row kernel's list of keys")
+    firsts = offsets[pieces.item] + pieces.first
     arrays = {
         "rows": rows[pieces.item].astype(np.int32),
-        "offsets": np.append(offsets[pieces.item] + pieces.first, offsets[-1]),
-        "keys": np.concatenate([keys, np.zeros(KEY_SLACK, np.int32)]),
-        "fetch": np.array([is_scattered(keys)], np.uint8),
+        "pieces": np.stack([firsts, pieces.length], axis=1),
+        "keys": keys,
     }
-    buffers = row_buffers(work.variant, work.d, work.dv)
-    return Stage(rows_job, work.variant, arrays, buffers, costs.entry * pieces.length + costs.row)
+    if variant.edge_bias and pieces.first.any():
+        arrays["ranks"] = keys_before(mask, arrays["rows"], keys.take(firsts, mode="clip")[:, None])
+    head_bytes, sizes = mask.shape[1] * (work.d + work.dv) * variant.stored_bytes, {}
+    if head_bytes > _SECOND_CACHE and not variant.blocked:
+        if not is_scattered(keys):
+            arrays["offsets"], arrays["fetch"] = new_keys(np.append(firsts, offsets[-1]), keys, mask.shape[1])
+        elif head_bytes > _FAR or len(keys) <= 2 * mask.shape[1]:
+            sizes["streamed"] = len(keys)
+    buffers = row_buffers(variant, work.d, work.dv)
+    return Stage(rows_job, variant, arrays, buffers, costs.entry * pieces.length + costs.row, sizes)
 
 
 def _merge_stage(owner: NDArray[np.int32], costs: RowCosts, variant: Variant) -> Stage:
@@ -162,10 +183,13 @@ def _merge_stage(owner: NDArray[np.int32], costs: RowCosts, variant: Variant) ->
     return Stage(merge_job, variant, arrays, [], costs.partial * counts.astype(np.float64))
 
 
-def job_bounds(costs: NDArray[np.float64], work: Work) -> NDArray[np.int64]:
+def job_bounds(stage: Stage, work: Work) -> NDArray[np.int64]:
     """Where each head's items are cut into jobs of about equal cost. Among many small heads, a head is one job."""
-    spent = np.cumsum(costs)
+    costs, spent = stage.costs, np.cumsum(stage.costs)
     wanted = -(-work.threads * _JOBS_PER_THREAD // work.units) if work.threads > 1 else 1
+    if stage.variant.blocked:
+        rounds = max(1, len(costs) * work.units // (_LEAST_BLOCKED_ROWS * work.threads))
+        wanted = min(wanted, -(-rounds * work.threads // work.units))
     parts = int(np.clip(spent[-1] // _LEAST_JOB, 1, max(wanted, spent[-1] // _LONGEST_JOB)))
     inner = np.searchsorted(spent - costs / 2, spent[-1] * np.arange(1, parts) / parts)
     return np.unique(np.concatenate(([0], inner, [len(costs)])))

@@ -55,6 +55,15 @@ class Value:
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
     __lt__, __gt__, __ge__, equals = _comparison("<"), _comparison(">"), _comparison(">="), _comparison("==")
 
+    def __rsub__(self, left: float) -> Value:
+        return _alike(left, self)[0] - self
+
+    def __neg__(self) -> Value:
+        return 0 - self if self.is_integer else Value(builder.get().fneg(self.ir))
+
+    def __abs__(self) -> Value:
+        return library_function("fabs", self)
+
     def __bool__(self) -> bool:
         raise TypeError("this value is not known until the kernel runs: use when() or select()")
 
@@ -131,15 +140,23 @@ def _suffix(value: Value) -> str:
     return f"{f'v{value.width}' if value.width else ''}{'i' if value.is_integer else 'f'}{bits_of(value.kind)}"
 
 
+def library_function(name: str, *arguments: Value) -> Value:
+    """One of LLVM's mathematical functions. Those that are no instruction, such as "log", are slow on vectors."""
+    return call(f"llvm.{name}.{_suffix(arguments[0])}", arguments[0].ir.type, *(x.ir for x in arguments))
+
+
 def fma(a: Any, b: Any, c: Any) -> Value:
     """`a * b + c`, fused where the CPU can."""
-    a, b, c = _alike(a, b, c)
-    return call(f"llvm.fmuladd.{_suffix(a)}", a.ir.type, a.ir, b.ir, c.ir)
+    return library_function("fmuladd", *_alike(a, b, c))
 
 
 def first_lanes(count: Value, width: int) -> Value:
     """A mask of the lanes below `count`."""
     return constant(I32, range(width)) < count.convert("trunc", I32)
+
+
+def all_lanes(mask: Value) -> Value:
+    return mask.view(ir.IntType(mask.width))[0].equals(-1)
 
 
 class Pointer:
@@ -206,22 +223,36 @@ class Variable:
         builder.get().store(new.ir, self._cell)
 
 
-def loop(start: Value | int, stop: Value | int, step: int = 1, unroll: int = 1) -> Iterator[Value]:
+def loop_while(condition: Callable[[], Value], unroll: int = 1) -> Iterator[None]:
     """A compiled loop. The body runs once here, so it must not `break`."""
-    code, index = builder.get(), Variable(_index(start))
+    code = builder.get()
     test, body, done = (code.append_basic_block(name) for name in ("test", "body", "done"))
     code.branch(test)
     code.position_at_end(test)
-    current = index.value
-    code.cbranch((current < stop).ir, body, done)
+    code.cbranch(condition().ir, body, done)
     code.position_at_end(body)
-    yield current
-    index.value = Value(code.add(current.ir, I64(step), flags=["nsw"]))
+    yield
     # Left alone, LLVM unrolls short loops, whose remainders then mispredict.
     hints = ir.MDValue(code.module, [], name=str(len(code.module.metadata)))
     hints.operands = (hints, code.module.add_metadata(["llvm.loop.unroll.count", I32(unroll)]))
     code.branch(test).set_metadata("llvm.loop", hints)
     code.position_at_end(done)
+
+
+def loop(start: Value | int, stop: Value | int, step: int = 1, unroll: int = 1) -> Iterator[Value]:
+    """A compiled `range`."""
+    index = Variable(_index(start))
+    for _ in loop_while(lambda: index.value < stop, unroll):
+        yield (current := index.value)
+        index.value = Value(builder.get().add(current.ir, I64(step), flags=["nsw"]))
+
+
+def set_bits(word: Value) -> Iterator[Value]:
+    """A compiled loop over the places of a word's ones."""
+    left = Variable(word)
+    for _ in loop_while(lambda: left.value.equals(0) ^ 1):
+        yield Value(builder.get().cttz(left.value.ir, I1(1)))
+        left.value &= left.value - 1
 
 
 def strips(total: Value, sizes: Sequence[int]) -> Iterator[tuple[Value, int]]:

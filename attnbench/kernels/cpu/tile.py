@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnbench.kernels.cpu import tile_steps as steps
-from attnbench.kernels.cpu.arguments import Assignment, arguments_at, assignment_of, row_offset
+from attnbench.kernels.cpu.arguments import Assignment, arguments_at, assignment_of
+from attnbench.kernels.cpu.biases import term_scratch_size
 from attnbench.kernels.cpu.partials import partial_size
+from attnbench.kernels.cpu.terms import add_biases, cap_scores, open_terms
 from attnbench.kernels.cpu.tile_steps import KEY_MULTIPLE
 from attnbench.kernels.cpu.variant import Variant, inline, pointer
 
@@ -18,8 +20,9 @@ _BLOCK = 64  # keys
 _LIST = 1024
 _FETCHED_BYTES = 256 << 10  # for one list, and still cached when its turn comes
 _ALIASING_STRIDE = 2048  # rows this far apart share a few of the cache's sets, and evict each other
-_QUERIES, _SUMS, _SCORES, _STATE, _LANE_ROWS, _LISTS, _WANTED, _STAGED, _UNUSED_ROW = range(9)
-_COLUMN = 8 * (_LIST + KEY_MULTIPLE)  # a list is three columns: rows of K, rows of V, and lane bits
+_QUERIES, _SUMS, _SCORES, _STATE, _LANE_ROWS, _LISTS, _WANTED, _STAGED, _UNUSED_ROW, _BYTES, _TERMS = range(11)
+_COLUMN = 8 * (_LIST + KEY_MULTIPLE)  # a list is four columns: rows of K, rows of V, lane bits, and keys for the biases
+_BYTE_ROUNDS = 3  # times that a block's 8-bit weights may be taken against a lower top
 
 
 def tile_buffers(variant: Variant, d: int, dv: int) -> list[int]:
@@ -32,10 +35,12 @@ def tile_buffers(variant: Variant, d: int, dv: int) -> list[int]:
         _BLOCK * row,
         steps.STATE_ROWS * row,
         8 * variant.lanes,
-        2 * 3 * _COLUMN,
+        2 * 4 * _COLUMN,
         16 * (_LIST + variant.lanes + 1),
         _BLOCK * max(padded_d, padded_dv) * variant.real_bytes,
         partial_size(variant, dv),
+        _BLOCK * variant.lanes if variant.pack == 4 else 0,
+        term_scratch_size(variant, _BLOCK),
     ]
 
 
@@ -73,7 +78,9 @@ def _list_keys(
             key, stop, lanes_kept, is_wanted = starts[span], stops[span], span_bits[span], fetch[span] & prefetch
         k_row, v_row = task.k + key * k_stride, task.v + key * v_stride
         k_rows[count], v_rows[count], bits[count] = k_row, v_row, lanes_kept
-        count += 1 - padded[key] if task.padding else 1
+        if variant.has_biases:
+            pointer(into + 3 * _COLUMN, np.int32)[count] = key
+        count += 1 - padded[key] if task.padding and not variant.edge_bias else 1
         if is_wanted:
             wanted[wanted_count], wanted[wanted_count + 1] = k_row, v_row
             wanted_count += 2
@@ -89,6 +96,7 @@ def _attend(variant: Any, args: Any, scratch: int, listed: int, length: int, wan
     queries, sums = _buffer(args, scratch, _QUERIES), _buffer(args, scratch, _SUMS)
     scores, state = _buffer(args, scratch, _SCORES), _buffer(args, scratch, _STATE)
     staged, wanted = _buffer(args, scratch, _STAGED), _buffer(args, scratch, _WANTED)
+    weights, terms = _buffer(args, scratch, _BYTES) if variant.pack == 4 else scores, _buffer(args, scratch, _TERMS)
     every_lane, narrow, first = (2 << (variant.lanes - 1)) - 1, variant.stored_bytes < 4, 0
     while first < length:
         count = length - first
@@ -105,40 +113,51 @@ def _attend(variant: Any, args: Any, scratch: int, listed: int, length: int, wan
             variant, queries, keys, count, args.d, args.score_scale, bits, kept_by_all != every_lane, scores, state,
             staged, fetch, due - fetched,
         )  # fmt: skip
-        steps.softmax(variant, scores, count, state)
+        cap_scores(variant, args.terms, scores, count)
+        add_biases(variant, pointer(listed + 3 * _COLUMN + 4 * first, np.int32), bits, count, scores, terms)
         if narrow or args.v_row % _ALIASING_STRIDE == 0:
             steps.stage_values(variant, values, count, args.dv, staged)
-        steps.accumulate_values(variant, scores, values, count, args.dv, sums, state)
+        rounds_left = _BYTE_ROUNDS
+        while rounds_left:
+            again = steps.softmax(variant, scores, count, weights, state, rounds_left > 1)
+            steps.accumulate_values(variant, weights, values, count, args.dv, sums, state)
+            rounds_left = rounds_left - 1 if again else 0
         first += count
 
 
 @inline
-def _address_rows(variant: Any, args: Any, item: int, base: int, strides: Any, unused: int, into: int) -> None:
-    for lane in range(variant.lanes):
-        row = pointer(args.rows, np.int32)[item * variant.lanes + lane]
-        pointer(into, np.int64)[lane] = base + row_offset(args, row, strides[0], strides[1]) if row >= 0 else unused
+def _rows_of(variant: Any, args: Any, item: int) -> Any:
+    return pointer(args.rows + 4 * item * variant.lanes, np.int32)
 
 
 @inline
 def _open(variant: Any, args: Any, task: Assignment, scratch: int, item: int) -> None:
-    rows, queries = _buffer(args, scratch, _LANE_ROWS), _buffer(args, scratch, _QUERIES)
-    sums, state = _buffer(args, scratch, _SUMS), _buffer(args, scratch, _STATE)
-    _address_rows(variant, args, item, task.q, (args.q_head, args.q_row), task.q, rows)
-    steps.start_window(variant, pointer(rows, np.int64), args.d, args.score_scale, queries, sums, args.dv, state)
+    rows, addresses = _rows_of(variant, args, item), pointer(_buffer(args, scratch, _LANE_ROWS), np.int64)
+    queries, sums, state = (
+        _buffer(args, scratch, _QUERIES),
+        _buffer(args, scratch, _SUMS),
+        _buffer(args, scratch, _STATE),
+    )
+    steps.address_rows(variant, args, task, rows, False, task.q, addresses)
+    steps.start_window(variant, addresses, args.d, args.score_scale, queries, sums, args.dv, state)
+    ranks = args.ranks + 4 * item * variant.lanes if args.ranks else 0
+    open_terms(variant, args.terms, task.batch_item, task.head, rows, ranks, _buffer(args, scratch, _TERMS))
 
 
 @inline
 def _close(variant: Any, args: Any, task: Assignment, scratch: int, item: int) -> None:
-    rows, slot = _buffer(args, scratch, _LANE_ROWS), pointer(args.slots, np.int32)[item]
-    sums, state = _buffer(args, scratch, _SUMS), _buffer(args, scratch, _STATE)
+    rows, addresses = _rows_of(variant, args, item), pointer(_buffer(args, scratch, _LANE_ROWS), np.int64)
+    sums, state, slot = (
+        _buffer(args, scratch, _SUMS),
+        _buffer(args, scratch, _STATE),
+        pointer(args.slots, np.int32)[item],
+    )
     if slot < 0:
-        _address_rows(
-            variant, args, item, task.out, (args.out_head, args.out_row), _buffer(args, scratch, _UNUSED_ROW), rows
-        )
+        steps.address_rows(variant, args, task, rows, True, _buffer(args, scratch, _UNUSED_ROW), addresses)
     else:
         for lane in range(variant.lanes):
-            pointer(rows, np.int64)[lane] = task.partials + (slot + lane) * args.partial_size
-    steps.finish_window(variant, sums, state, pointer(rows, np.int64), slot >= 0, args.dv, args.out_scale)
+            addresses[lane] = task.partials + (slot + lane) * args.partial_size
+    steps.finish_window(variant, args, task, rows, sums, state, addresses, slot >= 0)
 
 
 def tile_job(variant: Any, address: int, job: int, scratch: int) -> None:
@@ -149,7 +168,7 @@ def tile_job(variant: Any, address: int, job: int, scratch: int) -> None:
     args = arguments_at(address)
     task, pieces, lanes = assignment_of(args, job), pointer(args.pieces, np.int64), variant.lanes
     wanted, listed = _buffer(args, scratch, _WANTED), _buffer(args, scratch, _LISTS)
-    next_listed = listed + 3 * _COLUMN
+    next_listed = listed + 4 * _COLUMN
 
     item, length, opens, cursor = task.first - 1, 0, False, _Cursor(0, 0, 0)
     while item < task.end:  # the first round only lists
@@ -159,10 +178,9 @@ def tile_job(variant: Any, address: int, job: int, scratch: int) -> None:
             if closes:
                 cursor = _Cursor(pieces[3 * next_item], pieces[3 * next_item + 1], pieces[3 * next_item + 2])
             if closes and args.prefetch:
-                _address_rows(variant, args, next_item, task.q, (args.q_head, args.q_row), task.q, wanted)
-                _address_rows(
-                    variant, args, next_item, task.out, (args.out_head, args.out_row), task.out, wanted + 8 * lanes
-                )
+                rows = _rows_of(variant, args, next_item)
+                steps.address_rows(variant, args, task, rows, False, task.q, pointer(wanted, np.int64))
+                steps.address_rows(variant, args, task, rows, True, task.out, pointer(wanted + 8 * lanes, np.int64))
                 wants = 2 * lanes
             cursor, next_length, wants = _list_keys(variant, args, task, cursor, next_listed, wanted, wants)
         if item >= task.first:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
+from typing import Any
 
 import numpy as np
 
@@ -14,20 +15,31 @@ from attnbench.kernels.cpu.simd import (
     I64,
     Pointer,
     Value,
+    constant,
     first_lanes,
     fma,
     larger,
+    library_function,
     loop,
     shuffle,
     strips,
     when,
 )
 
-Part = tuple[Value, Value | None]  # a vector's offset, and its mask if the row ends inside it
+Part = tuple[Any, Value | None]  # a vector's offset, and its mask if the row ends inside it
 
 
-def row_chunks(length: Value, width: int, sizes: Sequence[int] = (1,)) -> Iterator[list[Part]]:
-    """Cover a row with groups of as many vectors as `sizes` allow, the last of which is 1, and then a masked one."""
+def row_chunks(length: Value | int, width: int, sizes: Sequence[int] = (1,)) -> Iterator[list[Part]]:
+    """Cover a row with groups of as many vectors as `sizes` allow, the last of which is 1, and then a masked one.
+
+    If the length is known at compile time, there is no loop, and the groups are as even as can be.
+    """
+    if isinstance(length, int):
+        last = first_lanes(constant(I64, length % width), width)
+        parts = [(at, None if at + width <= length else last) for at in range(0, length, width)]
+        groups = -(-len(parts) // sizes[0])
+        yield from (parts[len(parts) * i // groups : len(parts) * (i + 1) // groups] for i in range(groups))
+        return
     whole = length // width
     for first, size in strips(whole, sizes):
         yield [((first + i) * width, None) for i in range(size)]
@@ -35,9 +47,13 @@ def row_chunks(length: Value, width: int, sizes: Sequence[int] = (1,)) -> Iterat
         yield [(whole * width, first_lanes(length - whole * width, width))]
 
 
-def prefetch_row(address: Value, size: Value) -> None:
-    for line in loop(address & -CACHE_LINE, address + size, CACHE_LINE):
-        Pointer(line, I8).prefetch(0)
+def prefetch_row(address: Value, size: Value | int, level: int = 2) -> None:
+    if isinstance(size, int):
+        for offset in (*range(0, size, CACHE_LINE), size - 1):
+            Pointer(address, I8).prefetch(offset, level)
+    else:
+        for line in loop(address & -CACHE_LINE, address + size, CACHE_LINE):
+            Pointer(line, I8).prefetch(0, level)
 
 
 @cache
@@ -48,22 +64,37 @@ def _exp2_coefficients(degree: int) -> list[float]:
     return [*map(float, fit.convert(kind=np.polynomial.Polynomial).coef[::-1]), 1.0]
 
 
-def exp2_factors(x: Value, degree: int, times: float = 1.0) -> tuple[Value, Value]:
-    """Two factors of `times * 2**x`, for x <= 0. Underflow and -inf give exactly zero, and NaN stays NaN."""
+def _split_exponent(x: Value) -> tuple[Value, Value]:
+    """`x - round(x)` and `2**round(x)`, for x <= 0. Underflow and -inf give exactly zero, and NaN stays NaN."""
     fraction_bits, bias, whole = (23, 127, I32) if x.kind == F32 else (52, 1023, I64)
     x = larger(-bias, x)
     magic = 1.5 * 2**fraction_bits + bias  # adding it leaves round(x) + bias in the low bits
     rounded = x + magic
-    rest = x - (rounded - magic)
-    first, second, *others = (times * c for c in _exp2_coefficients(degree))
-    power = reduce(lambda total, c: fma(total, rest, c), others, fma(rest, first, second))
-    return power, (rounded.view(whole) << fraction_bits).view(x.kind)
+    return x - (rounded - magic), (rounded.view(whole) << fraction_bits).view(x.kind)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    first, second, *others = coefficients
+    return reduce(lambda total, c: fma(total, x, c), others, fma(x, first, second))
+
+
+def exp2_factors(x: Value, degree: int, times: float = 1.0) -> tuple[Value, Value]:
+    """Two factors of `times * 2**x`, for x <= 0."""
+    rest, scale = _split_exponent(x)
+    return _polynomial(rest, [times * c for c in _exp2_coefficients(degree)]), scale
 
 
 def exp2(x: Value, degree: int | None = None) -> Value:
     """To the type's full precision, unless a lower polynomial `degree` is given."""
     power, scale = exp2_factors(x, degree or (5 if x.kind == F32 else 10))
     return power * scale
+
+
+def tanh(x: Value) -> Value:
+    """From `exp(-2|x|) - 1`, which is found without cancellation, so that a small x keeps its relative precision."""
+    rest, scale = _split_exponent(abs(x) * (-2 / math.log(2)))
+    less_one = fma(rest * _polynomial(rest, _exp2_coefficients(6 if x.kind == F32 else 11)[:-1]), scale, scale - 1)
+    return library_function("copysign", less_one / (less_one + 2), x)
 
 
 def _exchange(a: Value, b: Value, distance: int) -> tuple[Value, Value]:
@@ -85,17 +116,23 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 
 
 def sum_each(rows: Sequence[Value]) -> Value:
-    """Lane i is the sum of vector i of a square, for about three instructions a vector."""
+    """Lane i is the sum of vector i, for about three instructions a vector. Their number is a power of two."""
+    count = len(rows)
+    if count > rows[0].width:
+        return shuffle(sum_each(rows[: count // 2]), sum_each(rows[count // 2 :]), range(count))
     while len(rows) > 1:
         half = len(rows) // 2
         rows = [low + high for low, high in (_exchange(rows[i], rows[i + half], half) for i in range(half))]
-    return rows[0]
+    x = rows[0]
+    while (half := x.width // 2) >= count:
+        x = shuffle(x, x, range(half)) + shuffle(x, x, range(half, 2 * half))
+    return x
 
 
-def across(x: Value, join: Callable[[Value, Value], Value]) -> Value:
-    """Join all the lanes, and leave the result in each."""
+def across(x: Value, join: Callable[[Value, Value], Value], period: int = 1) -> Value:
+    """Join the lanes that are a multiple of `period` apart, and leave the result in each."""
     distance = x.width // 2
-    while distance:
+    while distance >= period:
         x = join(x, shuffle(x, x, [i ^ distance for i in range(x.width)]))
         distance //= 2
     return x

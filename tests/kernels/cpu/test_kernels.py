@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnbench
-from attnbench.kernels.cpu.costs import heights
+from attnbench.kernels.cpu.costs import heights, short_heights
 from attnbench.kernels.cpu.kernels import AUTO, ROWS, TILE
 from attnbench.kernels.cpu.variant import variant_for
 from attnbench.problem.dtypes import DTYPES
@@ -18,7 +18,8 @@ every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
 
 def ways(dtype):
-    yield {"kernel": "numba-rows"}
+    for height in short_heights(variant_for(dtype)):
+        yield {"kernel": "numba-rows", "kernel_args": {"rows": height}}
     yield {"kernel": "auto"}
     for height in heights(variant_for(dtype)):
         yield {"kernel": "numba-tile", "kernel_args": {"tile": height}}

@@ -15,8 +15,9 @@ from attnbench.kernels.cpu.backward.items import items_of, total_cost
 from attnbench.kernels.cpu.backward.jobs import gradient_job, join_job
 from attnbench.kernels.cpu.backward.schedule import Schedule, make_schedule
 from attnbench.kernels.cpu.costs import threads_worth_waking
+from attnbench.kernels.cpu.fetching import is_scattered
 from attnbench.kernels.cpu.pool import run_jobs
-from attnbench.kernels.cpu.schedule import Parts, Work, is_scattered
+from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.cpu.simd import CACHE_LINE
 from attnbench.kernels.cpu.variant import compile_job, variant_for
 from attnbench.kernels.protocol import Plan, Prepared
@@ -133,7 +134,7 @@ def _program(problem: Problem, choose: Callable[[Mask, Work], Parts]) -> _Progra
         scratch_size if has_copies else scratch_size + band_size,
         work.units * problem.group * partial_count * partial_size,
         work.units * grid.row_parts * n * sums_size if has_copies else 0,
-        parts[0].detail if len(parts) == 1 else "a plan for each mask",
+        parts[0].describe(variant) if len(parts) == 1 else "a plan for each mask",
         (arrays, schedules),
     )
 

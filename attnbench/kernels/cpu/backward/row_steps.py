@@ -1,7 +1,6 @@
 """The SIMD steps of the backward row kernel. Lanes are channels, and then, for the softmax, keys."""
 
 from attnbench.kernels.cpu.backward.steps import base_two, real_zeros, score_gradient
-from attnbench.kernels.cpu.partials import as_real
 from attnbench.kernels.cpu.simd import (
     CACHE_LINE,
     I1,
@@ -16,7 +15,7 @@ from attnbench.kernels.cpu.simd import (
     loop,
     when,
 )
-from attnbench.kernels.cpu.variant import Variant, step
+from attnbench.kernels.cpu.variant import Variant, as_real, step
 from attnbench.kernels.cpu.vectors import row_chunks, sum_each
 
 

@@ -2,9 +2,8 @@
 
 import math
 
-from attnbench.kernels.cpu.partials import as_real
 from attnbench.kernels.cpu.simd import Pointer, Value, Variable, both_ways, constant, fma, loop, select, smaller
-from attnbench.kernels.cpu.variant import Variant, step
+from attnbench.kernels.cpu.variant import Variant, as_real, step
 from attnbench.kernels.cpu.vectors import across, row_chunks
 
 LOG2_E = 1 / math.log(2)

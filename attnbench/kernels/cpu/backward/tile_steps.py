@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir
 
 from attnbench.kernels.cpu.backward.steps import base_two, real_zeros, score_gradient
-from attnbench.kernels.cpu.partials import as_real
 from attnbench.kernels.cpu.simd import (
     CACHE_LINE,
     I16,
@@ -26,7 +25,7 @@ from attnbench.kernels.cpu.simd import (
     when,
 )
 from attnbench.kernels.cpu.tile_steps import lane_mask
-from attnbench.kernels.cpu.variant import Variant, step
+from attnbench.kernels.cpu.variant import Variant, as_real, step
 from attnbench.kernels.cpu.vectors import Part, row_chunks, transpose
 
 

@@ -1,0 +1,123 @@
+"""Finding and reading the entries of a bias or an edge bias that a window needs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from attnbench.kernels.cpu.simd import (
+    I8,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    all_lanes,
+    both_ways,
+    constant,
+    first_lanes,
+    loop,
+    select,
+    set_bits,
+    smaller,
+    when,
+)
+from attnbench.kernels.cpu.variant import Variant
+from attnbench.kernels.cpu.vectors import transpose
+
+BIAS, EDGE_BIAS = 0, 1
+_FIELD = 512  # bytes: eight for each lane of the tallest window
+_FETCH_AHEAD = 64  # keys
+
+
+class TermScratch:
+    """The memory in which the terms' steps keep a window's state."""
+
+    def __init__(self, variant: Variant, address: Value) -> None:
+        kinds = I64, I64, I64, I32, variant.real, variant.real
+        fields = [Pointer(address + i * _FIELD, kind) for i, kind in enumerate(kinds)]
+        self.places = fields[:2]  # each lane's row of the bias, and its next entry of the edge bias
+        self.key_stride, self.padding = fields[2], fields[2] + 1
+        self.positions, self.slopes, self.biases = fields[3:]
+
+
+def term_scratch_size(variant: Variant, keys: int) -> int:
+    """For blocks of up to this many keys."""
+    return 5 * _FIELD + (keys + variant.width) * variant.lanes * variant.real_bytes if variant.has_biases else 0
+
+
+def _stored_as(variant: Variant, which: int) -> Variant:
+    is_wide = which == EDGE_BIAS or variant.bias == variant.real_bytes
+    return replace(variant, dtype="fp32") if is_wide and variant.dtype != "fp64" else variant
+
+
+def entry_places(
+    variant: Variant, own: TermScratch, which: int, keys: Pointer, bits: Pointer, count: Value
+) -> Iterator[tuple[Value, Pointer]]:
+    """Each kept entry's place in a [key][lane] buffer, and its address. Lanes move on through the edge bias."""
+    places, kind, key_stride = own.places[which], _stored_as(variant, which).stored, own.key_stride[0]
+    for key in loop(0, count):
+        offset = keys[key].convert("sext", I64) * key_stride
+        for lane in set_bits(bits[key].convert("zext", I64)) if variant.lanes > 1 else [0]:
+            place = places[lane]
+            if which == EDGE_BIAS:
+                places[lane] = place + variant.real_bytes
+            yield key * variant.lanes + lane, Pointer(place + offset if which == BIAS else place, kind)
+
+
+def gather_biases(variant: Variant, own: TermScratch, keys: Pointer, bits: Pointer, count: Value) -> None:
+    """Fill `own.biases` with the sum of both biases. The places of masked entries hold rubbish."""
+    if variant.bias:
+        _gather(variant, own, BIAS, keys, bits, count)
+    if variant.edge_bias:
+        _gather(variant, own, EDGE_BIAS, keys, bits, count)
+        with when(own.padding[0] > 0):
+            for key in loop(0, count):
+                with when(Pointer(own.padding[0], I8)[keys[key].convert("sext", I64)] > 0):
+                    own.biases[key * variant.lanes] = constant(variant.real, -math.inf, variant.lanes)
+
+
+def _gather(variant: Variant, own: TermScratch, which: int, keys: Pointer, bits: Pointer, count: Value) -> None:
+    width, lanes, stored, places = variant.width, variant.lanes, _stored_as(variant, which), own.places[which]
+
+    def put(at: Value, values: Value) -> None:
+        own.biases[at] = values + own.biases.load(at, values.width) if which == EDGE_BIAS and variant.bias else values
+
+    def one_by_one(first: Value | int, length: Value) -> None:
+        for at, entry in entry_places(variant, own, which, keys + first, bits + first, length):
+            put(at + first * lanes, stored.widen(entry.load(0, 1)))
+
+    def as_squares(first: Value) -> None:
+        """Each lane's next `width` entries lie side by side."""
+        for first_lane in loop(0, lanes, width):
+            rows = []
+            for lane in (first_lane + i for i in range(width)):
+                if which == BIAS:
+                    address = places[lane] + keys[first].convert("sext", I64) * stored.stored_bytes
+                else:  # a lane without these keys may be at the array's end
+                    is_kept = (bits[first] >> lane & 1) > 0
+                    address = select(is_kept, places[lane], own.biases.address)
+                    places[lane] += select(is_kept, constant(I64, variant.cpu.vector_bytes), 0)
+                row = Pointer(address, stored.stored)
+                row.prefetch(_FETCH_AHEAD)
+                rows.append(stored.widen(row.load(0, width)))
+            for i, column in enumerate(transpose(rows)):
+                put((first + i) * lanes + first_lane, column)
+
+    if lanes >= width:
+        for first in loop(0, count, width):
+            if which == BIAS:
+                is_regular = all_lanes(keys.load(first, width).equals(constant(I32, range(width)) + keys[first]))
+                is_regular &= own.key_stride[0] > 0
+            else:
+                is_regular = all_lanes(bits.load(first, width).equals(bits[first]))
+            for is_square in both_ways(is_regular & (count - first >= width)):
+                if is_square:
+                    as_squares(first)
+                else:
+                    one_by_one(first, smaller(count - first, width))
+    elif lanes == 1 and which == EDGE_BIAS:
+        entries = Pointer(places[0], variant.real)
+        for at in loop(0, count, width):
+            put(at, entries.load(at, width, first_lanes(count - at, width)))
+        places[0] = (entries + count).address
+    else:
+        one_by_one(0, count)

@@ -1,0 +1,37 @@
+"""How near to each other a mask's rows find their keys."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from attnbench.kernels.plan.spans import find_spans, sum_over_rows
+from attnbench.masks.mask import Mask
+
+_PLACES = 32
+
+
+class Locality(NamedTuple):
+    """What says from which cache a row kernel reads its keys."""
+
+    row_keys: float  # in a typical row
+    repeated: float  # the share of a row's keys that the row before it has too
+    nearby_keys: float  # that sixteen adjacent rows use
+    density: float  # of a typical row, between its first key and its last
+
+
+def locality_of(mask: Mask) -> Locality:
+    return mask.cached(locality_of, lambda: _sampled(mask))
+
+
+def _sampled(mask: Mask) -> Locality:
+    m = mask.shape[0]
+    firsts = np.random.default_rng(0).integers(max(1, m - 15), size=_PLACES)
+    rows = (firsts[:, None] + np.arange(16)).astype(np.int32)
+    rows[rows >= m] = -1
+    pairs = np.ascontiguousarray(rows[:, :2])
+    entries = int(sum_over_rows(mask.degrees, pairs).sum())
+    repeated = 2 * (entries - find_spans(mask, pairs).key_counts.sum()) / max(1, entries)
+    used = firsts[mask.degrees[firsts] > 0]
+    extents = mask.stops[mask.offsets[used + 1] - 1] - mask.starts[mask.offsets[used]]
+    density = mask.degrees[used].sum() / max(1, extents.sum())
+    return Locality(entries / (pairs >= 0).sum(), repeated, find_spans(mask, rows[:3]).key_counts.mean(), density)
