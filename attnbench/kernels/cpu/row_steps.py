@@ -90,7 +90,7 @@ def score(
         segment.scores[first * variant.lanes] = variant.as_real(found) * scale
 
 
-def _kept(variant: Variant, segment: Segment, first: Value) -> Value:
+def kept_entries(variant: Variant, segment: Segment, first: Value) -> Value:
     width, lanes = variant.width, variant.lanes
     if lanes == 1:
         return first_lanes(segment.length - first, width)
@@ -105,7 +105,9 @@ def softmax(variant: Variant, segment: Segment) -> tuple[Value, Value]:
     end = segment.length + (-segment.length & KEY_GROUP - 1) if width < KEY_GROUP else segment.length
     high, total = (Variable(constant(variant.real, start, width)) for start in (variant.lowest, 0))
     for first in loop(0, end, width // lanes):
-        scores[first * lanes] = x = select(_kept(variant, segment, first), scores.load(first * lanes, width), -math.inf)
+        scores[first * lanes] = x = select(
+            kept_entries(variant, segment, first), scores.load(first * lanes, width), -math.inf
+        )
         high.value = larger(x, high.value)
     top = across(high.value, larger, lanes)
     for at in loop(0, end * lanes, width):

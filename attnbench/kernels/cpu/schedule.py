@@ -12,7 +12,8 @@ from attnbench.kernels.cpu.arguments import fold_bits
 from attnbench.kernels.cpu.costs import RowCosts, is_worth_blocking, row_costs, tile_costs
 from attnbench.kernels.cpu.fetching import is_scattered, new_keys, new_spans
 from attnbench.kernels.cpu.partials import merge_job
-from attnbench.kernels.cpu.rows import BITS_SLACK, row_buffers, row_variant, rows_job
+from attnbench.kernels.cpu.row_batches import BITS_SLACK
+from attnbench.kernels.cpu.rows import row_buffers, row_variant, rows_job
 from attnbench.kernels.cpu.tile import tile_buffers, tile_job
 from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.plan.locality import locality_of

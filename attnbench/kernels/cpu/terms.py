@@ -35,6 +35,7 @@ _ADDRESSES = ["bias", "edge_bias", "edge_offsets", "slopes", "sinks", "lse", "pa
 _STRIDES = ["bias_batch", "bias_head", "bias_row", "bias_key", "edge_head"]  # in bytes; 0 along an axis of size 1
 TERMS = np.dtype([*((name, "i8") for name in [*_ADDRESSES, *_STRIDES, "heads", "m", "n", "fold"]), ("softcap", "f8")])
 _pack = struct.Struct(f"{TERMS.itemsize // 8 - 1}qd").pack
+_TANH_DEGREE = {"fp64": 11, "fp32": 6, "fp16": 5, "bf16": 4}  # its error is multiplied by the score
 _CAP_RANGE = 1e-30, 1e30  # beyond these a cap changes nothing more, and its inverse would not fit a float
 
 
@@ -88,7 +89,7 @@ def cap_scores(variant: Variant, terms: Value, scores: Pointer, count: Value) ->
     inverse = constant(variant.real, 1) / cap
     for at in loop(0, count * variant.lanes, variant.width):
         score = scores.load(at, variant.width)
-        scores[at] = select(score.equals(-math.inf), score, tanh(score * inverse) * cap)
+        scores[at] = select(score.equals(-math.inf), score, tanh(score * inverse, _TANH_DEGREE[variant.dtype]) * cap)
 
 
 @step

@@ -90,10 +90,10 @@ def exp2(x: Value, degree: int | None = None) -> Value:
     return power * scale
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Value, degree: int) -> Value:
     """From `exp(-2|x|) - 1`, which is found without cancellation, so that a small x keeps its relative precision."""
     rest, scale = _split_exponent(abs(x) * (-2 / math.log(2)))
-    less_one = fma(rest * _polynomial(rest, _exp2_coefficients(6 if x.kind == F32 else 11)[:-1]), scale, scale - 1)
+    less_one = fma(rest * _polynomial(rest, _exp2_coefficients(degree)[:-1]), scale, scale - 1)
     return library_function("copysign", less_one / (less_one + 2), x)
 
 

@@ -1,0 +1,164 @@
+"""How the row kernel walks its plan, forward or backward.
+
+Windows go through each step in batches, so that the steps' latencies overlap. A long window is taken in segments.
+
+A `blocked` variant takes hundreds of rows in a batch, and walks them once for each block of keys that fits the first
+cache. That pays where rows share many keys, but too few of them with any one neighbour to share a window.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnbench.kernels.cpu.row_steps import KEY_GROUP, Segment, Walk
+from attnbench.kernels.cpu.simd import (
+    I8,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    Variable,
+    both_ways,
+    broadcast,
+    constant,
+    first_lanes,
+    larger,
+    loop,
+    loop_while,
+    select,
+    smaller,
+    when,
+)
+from attnbench.kernels.cpu.variant import Fields, Variant
+
+BITS_SLACK = 16  # `bits` must be readable this far past its end
+BLOCK_BYTES = 24 << 10  # of K or V
+_NOTE = np.dtype([(name, "i8") for name in ("item", "entry", "place", "count", "done", "opens", "closes", "whole")])
+_KEYS, _BITS, _SCORES, _NOTES = range(BATCH_BUFFERS := 4)
+
+
+class Limits(NamedTuple):
+    segment_keys: int
+    batch_keys: int  # a batch is closed once it has this many keys
+    batch_segments: int
+
+
+def limits_of(variant: Variant) -> Limits:
+    return Limits(2048, 32768, 256) if variant.blocked else Limits(128, 64, 32)
+
+
+def batch_buffers(variant: Variant) -> list[int]:
+    """The bytes of the first scratch buffers."""
+    limits = limits_of(variant)
+    places = limits.batch_keys + limits.segment_keys + (limits.batch_segments + 1) * BITS_SLACK
+    return [4 * places, places, places * variant.lanes * variant.real_bytes, limits.batch_segments * _NOTE.itemsize]
+
+
+class Batches:
+    """Writes the code that lists a job's batches, with a note on each segment. `rows_job` explains the plan."""
+
+    def __init__(self, variant: Variant, args: Fields, task: Any, scratch: Value, buffer_count: int) -> None:
+        self.variant, self.args, self.task, self.limits = variant, args, task, limits_of(variant)
+        self.buffers = [scratch + Pointer(args.buffers, I64)[which] for which in range(buffer_count)]
+        self.item, self.taken = Variable(task.first), Variable(constant(I64, 0))  # the next key to list
+
+    def _batches(self) -> Iterator[Value]:
+        """A compiled loop over the batches, which gives each one's number of segments."""
+        for _ in loop_while(lambda: self.item.value < self.task.end):
+            yield self._list_batch()
+
+    def _note(self, index: Value) -> Fields:
+        return Fields(self.buffers[_NOTES] + index * _NOTE.itemsize, _NOTE)
+
+    def _segment(self, place: Value, count: Value) -> Segment:
+        keys, bits = Pointer(self.buffers[_KEYS], I32) + place, Pointer(self.buffers[_BITS], I8) + place
+        scores = Pointer(self.buffers[_SCORES], self.variant.real) + place * self.variant.lanes
+        return Segment(keys, bits, scores, count)
+
+    def _rows(self, item: Value) -> Pointer:
+        return Pointer(self.args.rows, I32) + item * self.variant.lanes
+
+    def _slot(self, item: Value) -> Value:
+        return Pointer(self.args.slots, I32)[item].convert("sext", I64)
+
+    def _list_batch(self) -> Value:
+        """Returns the number of segments."""
+        limits, pieces = self.limits, Pointer(self.args.pieces, I64)
+        index, place, batched = (Variable(constant(I64, 0)) for _ in range(3))
+        unit = max(KEY_GROUP, self.variant.width // self.variant.lanes)
+
+        def has_room() -> Value:
+            is_open = (batched.value < limits.batch_keys) & (index.value < limits.batch_segments)
+            return is_open & (self.item.value < self.task.end)
+
+        for _ in loop_while(has_room):
+            item, taken, note = self.item.value, self.taken.value, self._note(index.value)
+            entry, left = pieces[2 * item] + taken, pieces[2 * item + 1] - taken
+            length = smaller(left, limits.segment_keys)
+            count = self._list_keys(entry, self._segment(place.value, length))
+            opens, closes = taken.equals(0), length.equals(left)
+            note.set(item=item, entry=entry, place=place.value, count=count, opens=opens, closes=closes)
+            note.set(whole=opens & closes & (self._slot(item) < 0))
+            self.item.value, self.taken.value = select(closes, item + 1, item), select(closes, 0, taken + length)
+            index.value += 1
+            batched.value += count
+            place.value += (count + unit - 1) & -unit
+        return index.value
+
+    def _list_keys(self, entry: Value, into: Segment) -> Value:
+        """Copy a segment's keys, without the padded ones. Returns how many are left."""
+        variant, count, width = self.variant, Variable(into.length), self.variant.cpu.vector_bytes // 4
+        keys, bits = Pointer(self.args.keys, I32) + entry, Pointer(self.args.bits, I8) + entry
+        for at in loop(0, into.length, width):
+            into.keys[at] = keys.load(at, width, first_lanes(into.length - at, width))
+        if variant.lanes > 1:
+            for has_bits in both_ways(self.args.bits > 0):
+                for at in loop(0, into.length, BITS_SLACK):
+                    into.bits[at] = bits.load(at, BITS_SLACK) if has_bits else constant(I8, -1, BITS_SLACK)
+        if not variant.edge_bias:
+            with when(self.task.padding > 0):
+                count.value = constant(I64, 0)
+                for at in loop(0, into.length):
+                    into.keys[count.value] = key = keys[at]
+                    if variant.lanes > 1:
+                        into.bits[count.value] = into.bits[at]
+                    count.value += 1 - Pointer(self.task.padding, I8)[key.convert("sext", I64)].convert("zext", I64)
+        into.keys[count.value] = broadcast(into.keys[larger(count.value - 1, 0)], KEY_GROUP)
+        if variant.lanes > 1:
+            into.bits[count.value] = constant(I8, 0, 8)
+        return count.value
+
+    def _visits(self, count: Value) -> Iterator[tuple[Value, Walk]]:
+        """Each segment with all its keys or, if blocked, each segment for each block of keys."""
+        if not self.variant.blocked:
+            for index in loop(0, count):
+                yield index, lambda size, index=index: loop(0, self._note(index).count, size)  # type: ignore[misc]
+            return
+        lowest, highest = Variable(self.args.n), Variable(constant(I64, 0))
+        for index in loop(0, count):
+            note = self._note(index)
+            note.set(done=constant(I64, 0))
+            with when(note.count > 0):
+                keys = self._segment(note.place, note.count).keys
+                lowest.value = smaller(keys[0].convert("sext", I64), lowest.value)
+                highest.value = larger(keys[note.count - 1].convert("sext", I64), highest.value)
+        extent = larger(highest.value + 1 - lowest.value, 0)
+        blocks = extent * larger(self.args.d, self.args.dv) * self.variant.stored_bytes // BLOCK_BYTES + 1
+        for block in loop(0, blocks):
+            end = (lowest.value + extent * (block + 1) // blocks).convert("trunc", I32)
+            for index in loop(0, count):
+                yield index, self._walk_before(self._note(index), end)
+
+    def _walk_before(self, note: Fields, end: Value) -> Walk:
+        """A group of keys belongs to the block of its second key."""
+        start, segment = note.done, self._segment(note.place, note.count)
+
+        def walk(size: int) -> Iterator[Value]:
+            at = Variable(start)
+            for _ in loop_while(lambda: (at.value < segment.length) & (segment.keys[at.value + 1] < end)):
+                yield at.value
+                at.value += size
+            note.set(done=at.value)
+
+        return walk
