@@ -1,1 +1,1 @@
-"""PyTorch's kernels. Only `prepare` imports PyTorch, which takes seconds."""
+"""Other projects' attention kernels, each on its best path. A library is imported only when its kernel is planned."""

@@ -1,94 +1,104 @@
-"""What the PyTorch peers share: each offers its ways to compute a problem, and the fastest that works is kept."""
+"""What the peers share: each offers its ways to compute a problem, and the fastest that works is kept."""
 
-import re
-import warnings
-from abc import abstractmethod
 from collections.abc import Callable
-from importlib import metadata
 from importlib.util import find_spec
+from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from attnbench.errors import InputError, TooLargeError, UnsupportedError
-from attnbench.kernels.peers.bridge import Bridge, Call, CudaBridge
-from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Backend, Kernel, Prepared
-from attnbench.problem.dtypes import INT8
+from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Kernel, Plan, Prepared
 from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
 from attnbench.stages import stage
 
+Call = Callable[[], Any]
+Bind = Callable[[Tensors], Call]
+_TRIAL_SECONDS = 0.02
+_TRIAL_ROUNDS = 5
+_BACKWARD_COST = 2.5  # five products against two
+
 
 class Way(NamedTuple):
+    """Planning or binding may raise UnsupportedError or TooLargeError, and then the way is passed over.
+
+    Binding also makes one call, since a first call may compile, or be refused.
+    """
+
     detail: str
-    build: Callable[[], Call]  # does the set-up; the call gives a torch tensor
+    plan: Callable[[], Bind]  # the set-up that depends on the problem alone
     is_fallback: bool = False  # tried only while no earlier way has worked
 
 
-class TorchKernel(Kernel):
-    as_graph = True  # on a GPU
+class Peer(Kernel):
+    extra: str  # what `pip install ".[...]"` names to get it
+    needs: tuple[str, ...]  # the modules that it imports
 
-    def __init__(self, name: str, backend: Backend, summary: str) -> None:
-        self.name, self.backend, self.summary = name, backend, summary
+    def ways(self, problem: Problem, **tuning: Any) -> list[Way]:
+        raise NotImplementedError
 
-    @abstractmethod
-    def ways(self, problem: Problem, bridge: Bridge, q: Any, k: Any, v: Any, **tuning: Any) -> list[Way]:
-        """The ways worth trying, on torch tensors. One that PyTorch refuses is passed over."""
+    def wait(self) -> None:
+        """Until the calls made so far are over. On a CPU they are when they return."""
 
     def unavailable(self) -> str | None:
-        if find_spec("torch") is None:
-            return 'PyTorch is not installed: pip install ".[torch]"'
-        if self.backend == "gpu" and any(
-            found.version.endswith("+cpu") for found in metadata.distributions(name="torch")
-        ):
-            return "this is PyTorch's CPU build: install one for CUDA"
-        return None
-
-    def unsupported(self, problem: Problem) -> str | None:
-        return "PyTorch has no int8 attention; use a float --dtype" if problem.dtype == INT8 else None
+        missing = [module for module in self.needs if find_spec(module) is None]
+        return f'{missing[0]} is not installed: pip install ".[{self.extra}]"' if missing else None
 
     def too_slow(self, problem: Problem, scores: int, slowdown: float = 1) -> str | None:
         """A modest guess at the rate, good enough to tell seconds from minutes."""
         flops_per_second = 5e10 * problem.threads if self.backend == "cpu" else 2e13
-        if scores * 2 * (problem.d + problem.dv + 32) * slowdown < LONGEST_CALL_SECONDS * flops_per_second:
+        flops = scores * 2 * (problem.d + problem.dv + 32) * (_BACKWARD_COST if problem.backward else 1)
+        if flops * slowdown < LONGEST_CALL_SECONDS * flops_per_second:
             return None
         return f"computing {scores:.2g} scores in every call would take minutes"
 
-    def prepare(self, problem: Problem, tensors: Tensors, **tuning: Any) -> Prepared:
-        with stage("compile"):
-            bridge = Bridge(problem) if self.backend == "cpu" else CudaBridge(problem)
-        working: list[tuple[str, Call]] = []
-        failures: list[InputError] = []
-        with stage("plan"), bridge.active():
-            q, k, v = map(bridge.share, tensors[:3])
-            for way in self.ways(problem, bridge, q, k, v, **tuning):
-                if working and way.is_fallback:
-                    continue
-                with warnings.catch_warnings(record=True) as remarks:
-                    warnings.simplefilter("always")
-                    try:
-                        call = way.build()
-                        with stage("compile"):
-                            working.append((way.detail, bridge.launcher(call, self.as_graph)))
-                    except Exception as error:
-                        failures.append(_refusal(error, remarks))
+    def plan(self, problem: Problem, **tuning: Any) -> Plan:
+        """Trying the ways takes tensors, so the first ones that are bound decide for all."""
+        ways = self.ways(problem, **tuning)
+        chosen: list[tuple[str, Bind]] = []
+
+        def bind(tensors: Tensors) -> Prepared:
+            if chosen:
+                detail, bind_way = chosen[0]
+                return Prepared(bind_way(tensors), detail)
+            with stage("plan"):
+                detail, bind_way, call = self._best(ways, tensors)
+            chosen.append((detail, bind_way))
+            return Prepared(call, detail)
+
+        return bind
+
+    def _best(self, ways: list[Way], tensors: Tensors) -> tuple[str, Bind, Call]:
+        working: list[tuple[str, Bind, Call]] = []
+        refusals: list[InputError] = []
+        for way in ways:
+            if working and way.is_fallback:
+                continue
+            try:
+                bind = way.plan()
+                working.append((way.detail, bind, bind(tensors)))
+            except (UnsupportedError, TooLargeError) as refusal:
+                refusals.append(type(refusal)(str(refusal)))  # without its traceback, which holds the way's arrays
         if not working:
-            raise failures[0]
-        with stage("plan"):
-            detail, call = working[0] if len(working) == 1 else bridge.fastest(working)
-        return Prepared(call, detail)
+            raise refusals[0]
+        return working[0 if len(working) == 1 else self.fastest([call for _, _, call in working])]
 
+    def fastest(self, calls: list[Call]) -> int:
+        """They take turns and each keeps its best time, so that a passing disturbance decides nothing."""
+        best = np.full(len(calls), np.inf)
+        for _ in range(_TRIAL_ROUNDS):
+            close = np.flatnonzero(best <= 2 * best.min())
+            if len(close) == 1:
+                break
+            for index in close:
+                best[index] = min(best[index], self._seconds(calls[index]))
+        return int(best.argmin())
 
-def _refusal(error: Exception, remarks: list[warnings.WarningMessage]) -> InputError:
-    """PyTorch's reason for refusing. Any other error is a fault, and is raised."""
-    if isinstance(error, InputError):
-        return error
-    if not isinstance(error, RuntimeError | ValueError) and not type(error).__module__.startswith("torch"):
-        raise error
-    message = str(error).strip().partition("\n")[0]
-    if "illegal" in message or "device-side assert" in message:  # the CUDA context is lost
-        raise error
-    if "out of memory" in message or "can't allocate memory" in message:
-        return TooLargeError(f"PyTorch: {message[:200]}")
-    # SDPA raises "No available kernel", and gives the causes as warnings.
-    causes = [re.sub(r"\s*\(Triggered internally.*", "", str(remark.message), flags=re.DOTALL) for remark in remarks]
-    causes = [cause for cause in causes if "kernel" in message and not re.search("because:$|runtime disabled", cause)]
-    return UnsupportedError(f"PyTorch: {' '.join(dict.fromkeys(causes))[:300] or message[:300]}")
+    def _seconds(self, call: Call) -> float:
+        count, start = 0, perf_counter()
+        while not count or perf_counter() - start < _TRIAL_SECONDS:
+            call()
+            self.wait()
+            count += 1
+        return (perf_counter() - start) / count

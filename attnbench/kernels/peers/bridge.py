@@ -2,20 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from time import perf_counter
+from dataclasses import fields, replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.errors import UnsupportedError
+from attnbench.kernels.out_of_memory import as_too_large
+from attnbench.kernels.thread_counts import torch_threads
 from attnbench.memory import require_memory
-from attnbench.problem.dtypes import BF16, DType
 from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 
-Call = Callable[[], Any]
-_TRIAL_SECONDS = 0.02
-_TRIAL_ROUNDS = 5
+TorchCall = Callable[[], dict[str, Any]]  # gives torch tensors, named as in `Tensors`
 
 
 class Bridge:
@@ -24,17 +23,20 @@ class Bridge:
     def __init__(self, problem: Problem) -> None:
         import torch
 
-        self.torch = torch
-        self.dtype: DType = problem.dtype
-        self.threads = problem.threads
+        from attnbench.kernels import torch_arrays
 
-    def share(self, array: Any) -> Any:
-        """Q, K or V as a tensor over the same memory. NumPy and CuPy cannot export bfloat16, so it goes as integers."""
-        if min(array.strides) < 0:
-            raise UnsupportedError("PyTorch cannot read an array with a negative stride")
-        if self.dtype == BF16:
-            return self._import(array.view(np.int16)).view(self.torch.bfloat16)
-        return self._import(array)
+        self.torch, self._arrays, self._threads = torch, torch_arrays, problem.threads
+        self.stored, self.summed = (getattr(torch, x.name) for x in (problem.dtype.stored, problem.dtype.summed))
+
+    def share(self, tensors: Tensors) -> Tensors:
+        """Torch tensors over the same memory."""
+        shared = replace(tensors)
+        for field in fields(tensors):
+            if hasattr(array := getattr(tensors, field.name), "strides"):
+                if min(array.strides) < 0:
+                    raise UnsupportedError("PyTorch cannot read an array with a negative stride")
+                setattr(shared, field.name, self._arrays.as_tensor(array))
+        return shared
 
     def table(self, array: NDArray[Any]) -> Any:
         """A host array as a tensor on the device."""
@@ -45,53 +47,28 @@ class Bridge:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        if self.torch.get_num_threads() != self.threads:
-            self.torch.set_num_threads(self.threads)
-        with self.torch.no_grad():
-            yield
+        """All work with PyTorch happens in here."""
+        try:
+            with torch_threads(self.torch, self._threads), self.torch.no_grad():
+                yield
+        except RuntimeError as error:
+            if too_large := as_too_large(error):
+                raise too_large from error
+            raise
 
-    def launcher(self, call: Call, as_graph: bool) -> Call:
-        """Run `call` once, which compiles it, and return it as a function that gives our kind of array."""
+    def launcher(self, call: TorchCall, as_graph: bool) -> Callable[[], Any]:
+        """Run `call` once, which compiles it, and return it as the call of a `Prepared`."""
 
         def launch() -> Any:
             with self.active():
-                return self._unshare(call())
+                return self._results(call())
 
         launch()
         return launch
 
-    def fastest(self, calls: list[tuple[str, Call]]) -> tuple[str, Call]:
-        """They take turns and each keeps its best time, so that a passing disturbance decides nothing."""
-        times: list[list[float]] = [[] for _ in calls]
-        for _ in range(_TRIAL_ROUNDS):
-            for (_, call), found in zip(calls, times, strict=True):
-                found.append(self._seconds(call))
-            best, second = sorted(map(min, times))[:2]
-            if second > 2 * best:
-                break
-        return calls[int(np.min(times, axis=1).argmin())]
-
-    def _seconds(self, call: Call) -> float:
-        count, start = 0, perf_counter()
-        while not count or perf_counter() - start < _TRIAL_SECONDS:
-            call()
-            self._wait()
-            count += 1
-        return (perf_counter() - start) / count
-
-    def _unshare(self, tensor: Any) -> Any:
-        if self.dtype == BF16:
-            return self._export(tensor.view(self.torch.int16)).view(BF16.stored)
-        return self._export(tensor)
-
-    def _import(self, array: Any) -> Any:
-        return self.torch.from_numpy(array)
-
-    def _export(self, tensor: Any) -> Any:
-        return tensor.numpy()
-
-    def _wait(self) -> None:
-        """A CPU call is over when it returns."""
+    def _results(self, tensors: dict[str, Any]) -> Any:
+        arrays = {name: self._arrays.as_array(tensor) for name, tensor in tensors.items()}
+        return arrays if len(arrays) > 1 else arrays["out"]
 
 
 class CudaBridge(Bridge):
@@ -116,7 +93,7 @@ class CudaBridge(Bridge):
         with cuda.stream(stream), super().active():
             yield
 
-    def launcher(self, call: Call, as_graph: bool) -> Call:
+    def launcher(self, call: TorchCall, as_graph: bool) -> Callable[[], Any]:
         """A graph keeps Python's delay between launches out of its time.
 
         PyTorch has to capture it itself: only then does its allocator keep the temporaries for the graph.
@@ -126,21 +103,12 @@ class CudaBridge(Bridge):
             return eager
         graph = self.torch.cuda.CUDAGraph()
         with self.torch.cuda.graph(graph):
-            output = call()
-        shared = self._unshare(output)
+            outputs = call()
+        results = self._results(outputs)
 
-        def launch(keeps_tables_alive: Call = call) -> Any:
+        def launch(keeps_tables_alive: TorchCall = call) -> Any:
             with self.active():
                 graph.replay()
-            return shared
+            return results
 
         return launch
-
-    def _import(self, array: Any) -> Any:
-        return self.torch.from_dlpack(array)
-
-    def _export(self, tensor: Any) -> Any:
-        return self.cupy.from_dlpack(tensor)
-
-    def _wait(self) -> None:
-        self.torch.cuda.synchronize(self.device)

@@ -1,153 +1,102 @@
 """`scaled_dot_product_attention`, with its own choice of backend or held to one."""
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from attnbench.errors import TooLargeError
-from attnbench.kernels.peers.base import TorchKernel, Way
-from attnbench.kernels.peers.bridge import Bridge, Call
+from attnbench.errors import TooLargeError, UnsupportedError
+from attnbench.kernels.peers.additive import AdditiveMask, additive_bytes, has_additive_terms
+from attnbench.kernels.peers.base import Bind, Way
+from attnbench.kernels.peers.bridge import Bridge, TorchCall
+from attnbench.kernels.peers.fused import backward_call, forward_call, with_sinks
+from attnbench.kernels.peers.mask_forms import (
+    UnmaskedItems,
+    causal_window,
+    describe_unmasked,
+    is_table_cheap,
+    is_within_triangle,
+    unmasked_items,
+    uses_every_key,
+)
+from attnbench.kernels.peers.torch_base import TorchPeer
 from attnbench.kernels.protocol import Backend
-from attnbench.masks.mask import Mask
 from attnbench.memory import require_memory
-from attnbench.problem.dtypes import BF16, FP16, FP64
 from attnbench.problem.problem import Problem
+from attnbench.problem.tensors import Tensors
 
-_BIAS_ALIGNMENT = 16  # otherwise the memory-efficient backend pads a copy of the bias in every call
-
-
-class _Part(NamedTuple):
-    """Batch items that need no mask, or only `is_causal`, once the keys that they do not use are taken away."""
-
-    items: slice
-    keys: NDArray[np.int64]
-    is_causal: bool
+_GPU_DTYPES = {
+    "FLASH_ATTENTION": ("fp16", "bf16"),
+    "CUDNN_ATTENTION": ("fp16", "bf16"),
+    "EFFICIENT_ATTENTION": ("fp32", "fp16", "bf16"),
+}
 
 
-class SdpaKernel(TorchKernel):
+class SdpaPeer(TorchPeer):
+    features = ("item_masks", "bias", "edge_bias", "alibi", "sinks", "lse", "backward")
+
     def __init__(self, name: str, backend: Backend, summary: str, method: str | None = None) -> None:
         super().__init__(name, backend, summary)
         self.method = method  # a member of SDPBackend
+        if backend == "gpu" and method:
+            self.dtypes = _GPU_DTYPES[method]
 
     def unsupported(self, problem: Problem) -> str | None:
-        if reason := super().unsupported(problem):
-            return reason
-        if self.method == "FLASH_ATTENTION" and problem.d != problem.dv:
+        is_flash = self.method == "FLASH_ATTENTION"
+        if problem.d != problem.dv and is_flash:
             return "FlashAttention needs --dv equal to --d"
-        if self.backend == "cpu" or self.method is None:
-            return None
-        if self.method == "EFFICIENT_ATTENTION":
-            return "it has no fp64; use --dtype fp32" if problem.dtype == FP64 else None
-        if problem.dtype not in (FP16, BF16):
-            return "it needs --dtype fp16 or bf16"
-        if self.method == "FLASH_ATTENTION" and not (_parts(problem) or _is_lower_right(problem)):
-            return "FlashAttention takes no mask but a dense or a causal one"
+        if problem.d != problem.dv and self.backend == "cpu" and (problem.lse or problem.sinks or problem.backward):
+            return "on a CPU, PyTorch's lse, sinks and fused backward pass need --dv equal to --d"
+        if is_flash and self.backend == "gpu" and self._needs_table(problem):
+            return "FlashAttention takes no bias, and no mask but a dense or a causal one"
         return None
 
     def impractical(self, problem: Problem) -> str | None:
         if self.backend == "cpu" and self.method:
             return "on a CPU it is the kernel that torch-sdpa runs"
-        scores = problem.batch * problem.heads * problem.m * problem.n
-        if reason := self.too_slow(problem, scores):
+        if reason := self.too_slow(problem, problem.batch * problem.heads * problem.m * problem.n):
             return reason
         try:
-            if not _parts(problem) and not (self.backend == "gpu" and _is_lower_right(problem)):
-                require_memory(_bias_bytes(problem), "a dense mask")
+            if self._needs_table(problem):
+                require_memory(additive_bytes(problem), "a dense mask")
             if self.backend == "cpu":
                 require_memory(_unfused_bytes(problem), "holding all the scores")
         except TooLargeError as error:
             return str(error)
         return None
 
-    def ways(self, problem: Problem, bridge: Bridge, q: Any, k: Any, v: Any, **tuning: Any) -> list[Way]:
-        from torch.nn.attention import SDPBackend, sdpa_kernel
-        from torch.nn.functional import scaled_dot_product_attention
+    def runs_as_graph(self, problem: Problem) -> bool:
+        return super().runs_as_graph(problem) and not problem.alibi  # whose slopes are compared on the host
 
+    def _needs_table(self, problem: Problem) -> bool:
+        return has_additive_terms(problem) or not (unmasked_items(problem) or self._is_lower_right(problem))
+
+    def _is_lower_right(self, problem: Problem) -> bool:
+        return self.backend == "gpu" and problem.m < problem.n and causal_window(problem) == problem.n
+
+    def torch_ways(self, problem: Problem, bridge: Bridge, **tuning: Any) -> list[Way]:
         bridge.require_memory(_unfused_bytes(problem), "holding all the scores")
-        backend = partial(sdpa_kernel, getattr(SDPBackend, self.method)) if self.method else nullcontext
-
-        def attend(q: Any, k: Any, v: Any, **masking: Any) -> Any:
-            with backend():
-                return scaled_dot_product_attention(
-                    q, k, v, scale=problem.scale, enable_gqa=problem.group > 1, **masking
-                )
-
-        def lower_right() -> Call:
-            from torch.nn.attention.bias import causal_lower_right
-
-            return partial(attend, q, k, v, attn_mask=causal_lower_right(problem.m, problem.n))
-
-        biased = partial(_biased, problem, bridge, partial(attend, q, k, v), q.dtype)
-        if parts := _parts(problem):
-            detail = "is_causal" if any(part.is_causal for part in parts) else "no mask"
-            unmasked = partial(_unmasked, parts, bridge, attend, q, k, v)
-            if len(parts) == 1 and len(parts[0].keys) == problem.n:
-                return [Way(detail, unmasked)]
-            is_cheap = _bias_bytes(problem) < 1 << 28
-            return [Way(f"unused keys dropped, {detail}", unmasked), Way("additive mask", biased, not is_cheap)]
-        if self.backend == "gpu" and _is_lower_right(problem):
-            return [Way("causal_lower_right", lower_right), Way("additive mask", biased, is_fallback=True)]
-        return [Way("additive mask", biased)]
-
-
-def _parts(problem: Problem) -> list[_Part]:
-    """Empty where some batch item does need a mask."""
-    if len({mask.digest for mask in problem.distinct_masks}) > 1:
-        return []
-    mask, padding = problem.masks[0], _distinct_padding(problem)
-    from_first_key = not mask.starts.any()
-    parts = []
-    for item, padded in enumerate(padding):
-        keys, degrees = np.flatnonzero((mask.key_degrees > 0) & ~padded), mask.degrees_without(padded)
-        is_causal = not (degrees == len(keys)).all()
-        if is_causal and not (from_first_key and (degrees == np.arange(1, problem.m + 1).clip(max=len(keys))).all()):
-            return []
-        parts.append(_Part(slice(item, item + 1) if len(padding) > 1 else slice(None), keys, is_causal))
-    return parts
-
-
-def _distinct_padding(problem: Problem) -> NDArray[np.bool_]:
-    """One row where all batch items have the same."""
-    padding = np.zeros((1, problem.n), bool) if problem.key_padding is None else problem.key_padding
-    return padding[:1] if (padding == padding[0]).all() else padding
-
-
-def _is_lower_right(problem: Problem) -> bool:
-    m, n = problem.m, problem.n
-    triangle = Mask.from_ranges((m, n), 0, n).causal().digest
-    return m < n and not _distinct_padding(problem).any() and all(x.digest == triangle for x in problem.distinct_masks)
-
-
-def _unmasked(parts: list[_Part], bridge: Bridge, attend: Any, q: Any, k: Any, v: Any) -> Call:
-    def of_part(part: _Part) -> Call:
-        queries, keys, values = q[part.items], k[part.items], v[part.items]
-        if not len(part.keys):
-            return partial(queries.new_zeros, (*queries.shape[:3], v.shape[3]))
-        if part.keys[-1] - part.keys[0] < len(part.keys):
-            kept = slice(int(part.keys[0]), int(part.keys[-1]) + 1)
-            return partial(attend, queries, keys[:, :, kept], values[:, :, kept], is_causal=part.is_causal)
-        index = bridge.table(part.keys)
-        return lambda: attend(
-            queries, keys.index_select(2, index), values.index_select(2, index), is_causal=part.is_causal
-        )
-
-    calls = [of_part(part) for part in parts]
-    return calls[0] if len(calls) == 1 else lambda: bridge.torch.cat([call() for call in calls])
-
-
-def _bias_shape(problem: Problem) -> tuple[int, int, int, int]:
-    """Each axis along which nothing differs is broadcast."""
-    same_rows = all(np.isin(mask.key_degrees, (0, problem.m)).all() for mask in problem.distinct_masks)
-    heads = problem.heads if len(problem.distinct_masks) > 1 else 1
-    return len(_distinct_padding(problem)), heads, 1 if same_rows else problem.m, problem.n
-
-
-def _bias_bytes(problem: Problem) -> int:
-    items, heads, rows, n = _bias_shape(problem)
-    return (items * heads * problem.dtype.stored.itemsize + 2) * rows * n
+        sdpa, parts = _Sdpa(problem, bridge, self.method), unmasked_items(problem)
+        is_whole = uses_every_key(problem, parts)
+        direct = []
+        if not has_additive_terms(problem) and parts:
+            direct = [Way(describe_unmasked(problem, parts), partial(sdpa.unmasked, parts))]
+            if is_whole:
+                return direct
+        elif not has_additive_terms(problem) and self._is_lower_right(problem):
+            direct = [Way("causal_lower_right", sdpa.lower_right)]
+        elif is_whole and _takes_bias_as_given(problem, bridge):
+            detail = "the bias as given, is_causal" if parts[0].is_causal else "the bias as given"
+            direct = [Way(detail, partial(sdpa.bias_as_given, parts[0].is_causal))]
+        is_fallback = bool(direct) and (is_whole or not is_table_cheap(problem))
+        table = Way("additive mask", partial(sdpa.additive, False), is_fallback)
+        if not is_within_triangle(problem):
+            return [*direct, table]
+        causal_table = Way("additive mask, is_causal", partial(sdpa.additive, True), is_fallback)
+        return [*direct, causal_table, table._replace(is_fallback=True)]
 
 
 def _unfused_bytes(problem: Problem) -> int:
@@ -156,29 +105,130 @@ def _unfused_bytes(problem: Problem) -> int:
     return 0 if problem.d == problem.dv else 3 * scores * problem.dtype.summed.itemsize
 
 
-def _biased(problem: Problem, bridge: Bridge, attend: Any, dtype: Any) -> Call:
-    items, heads, rows, n = _bias_shape(problem)
-    bridge.require_memory(_bias_bytes(problem), f"a dense {problem.m:,} x {n:,} mask")
-    padding = _distinct_padding(problem)
-    pitch = -(-n // _BIAS_ALIGNMENT) * _BIAS_ALIGNMENT
-    bias = bridge.torch.zeros((items, heads, rows, pitch), dtype=dtype, device=bridge.device)[..., :n]
-    empty = np.zeros((items, heads, problem.m, 1), bool)
-    for head in range(heads):
-        mask = problem.mask_of(head)
-        bias[:, head].masked_fill_(bridge.table(~mask.slice_rows(0, rows).to_dense()), -np.inf)
-        empty[:, head, :, 0] = [mask.degrees_without(padded) == 0 for padded in padding]
-    if padding.any():
-        bias.masked_fill_(bridge.table(padding[:, None, None].copy()), -np.inf)
-    if bridge.device == "cpu" or not empty.any():
-        return partial(attend, attn_mask=bias)
-    blank = bridge.table(empty)  # not every CUDA backend gives zeros for a row with no key
-    return lambda: attend(attn_mask=bias).masked_fill_(blank, 0)
+def _takes_bias_as_given(problem: Problem, bridge: Bridge) -> bool:
+    """Not where lse is wanted, since then the rows that the bias and the mask leave empty have to be found."""
+    if not problem.bias or problem.edge_bias or problem.alibi or (problem.lse and not problem.backward):
+        return False
+    # A GPU needs Q's type. It may also pad a copy, which a backward pass would go on reading.
+    return bridge.device == "cpu" or (problem.bias.dtype == problem.dtype.stored and not problem.backward)
+
+
+class _Sdpa:
+    """The ways to call SDPA on one problem. Each public method plans one."""
+
+    def __init__(self, problem: Problem, bridge: Bridge, method: str | None) -> None:
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        self.problem, self.bridge, self.torch = problem, bridge, bridge.torch
+        self._backend: Callable[[], AbstractContextManager[Any]] = nullcontext
+        if method:
+            self._backend = partial(sdpa_kernel, getattr(SDPBackend, method))
+
+    def _call(self, tensors: Tensors, **masking: Any) -> TorchCall:
+        """The problem's pass, without its sinks."""
+        problem, sdpa = self.problem, self.torch.nn.functional.scaled_dot_product_attention
+
+        def attend(q: Any, k: Any, v: Any) -> Any:
+            with self._backend():
+                return sdpa(q, k, v, scale=problem.scale, enable_gqa=problem.group > 1, **masking)
+
+        if problem.backward:
+            return backward_call(self.bridge, attend, tensors)
+        return forward_call(problem, self.bridge, attend, tensors)
+
+    def _with_sinks(self, bind: Bind) -> Bind:
+        return lambda tensors: with_sinks(self.problem, self.bridge, tensors, bind(tensors))
+
+    def bias_as_given(self, is_causal: bool) -> Bind:
+        return self._with_sinks(lambda tensors: self._call(tensors, attn_mask=tensors.bias, is_causal=is_causal))
+
+    def lower_right(self) -> Bind:
+        from torch.nn.attention.bias import causal_lower_right
+
+        def bind(tensors: Tensors) -> TorchCall:
+            cuda = self.torch.backends.cuda
+            parameters = cuda.SDPAParams(*tensors[:3], None, 0.0, False, self.problem.group > 1)
+            with self._backend():
+                if not (cuda.can_use_flash_attention(parameters) or cuda.can_use_efficient_attention(parameters)):
+                    raise UnsupportedError("for any other backend, PyTorch builds this mask again in every call")
+            return self._call(tensors, attn_mask=causal_lower_right(self.problem.m, self.problem.n))
+
+        return self._with_sinks(bind)
+
+    def additive(self, is_causal: bool) -> Bind:
+        problem, additive = self.problem, AdditiveMask(self.problem, self.bridge)
+
+        def bind(tensors: Tensors) -> TorchCall:
+            mask, update = additive.bind(tensors)
+            attend = self._call(tensors, attn_mask=mask, is_causal=is_causal)
+
+            def call() -> dict[str, Any]:
+                update()
+                results, empty_rows = attend(), additive.empty_rows
+                if problem.backward:
+                    return results
+                if problem.lse and (problem.bias or problem.edge_bias):
+                    empty_rows = mask.amax(3) == -np.inf
+                if empty_rows is not None and "lse" in results:
+                    results["lse"].masked_fill_(empty_rows, -np.inf)
+                if empty_rows is not None and self.bridge.device != "cpu":  # not every CUDA backend gives zeros there
+                    results["out"].masked_fill_(empty_rows[..., None], 0)
+                return results
+
+            return call
+
+        return self._with_sinks(bind)
+
+    def unmasked(self, parts: list[UnmaskedItems]) -> Bind:
+        indices = [self.bridge.table(part.keys) for part in parts]
+
+        def bind(tensors: Tensors) -> TorchCall:
+            calls = [
+                self._on_keys(part, index, part.heads.of(tensors)) for part, index in zip(parts, indices, strict=True)
+            ]
+
+            def joined() -> dict[str, Any]:
+                results = [call() for call in calls]
+                return {name: self.torch.cat([result[name] for result in results]) for name in results[0]}
+
+            return calls[0] if len(calls) == 1 else joined
+
+        return self._with_sinks(bind)
+
+    def _on_keys(self, part: UnmaskedItems, index: Any, tensors: Tensors) -> TorchCall:
+        if len(index) == self.problem.n:
+            return self._call(tensors, is_causal=part.is_causal)
+        if not len(index):
+            return partial(self._without_keys, tensors)
+        whole, span = (tensors.k, tensors.v), part.span
+        kept = [x[:, :, span] if span else x.index_select(2, index) for x in whole]
+        attend = self._call(replace(tensors, k=kept[0], v=kept[1]), is_causal=part.is_causal)
+
+        def call() -> dict[str, Any]:
+            if span is None:
+                for source, copy in zip(whole, kept, strict=True):
+                    self.torch.index_select(source, 2, index, out=copy)
+            results = attend()
+            if self.problem.backward:
+                for name, source in zip(("grad_k", "grad_v"), whole, strict=True):
+                    results[name] = source.new_zeros(source.shape).index_copy_(2, index, results[name])
+            return results
+
+        return call
+
+    def _without_keys(self, tensors: Tensors) -> dict[str, Any]:
+        if self.problem.backward:
+            return {f"grad_{name}": self.torch.zeros_like(x) for name, x in zip("qkv", tensors, strict=False)}
+        results = {"out": self.torch.zeros_like(tensors.out)}
+        if self.problem.lse or self.problem.sinks:
+            results["lse"] = tensors.q.new_full(tensors.q.shape[:3], -np.inf, dtype=self.bridge.summed)
+        return results
 
 
 _OWN_CHOICE = "PyTorch's scaled_dot_product_attention, with its own choice of backend"
-CPU_SDPA = SdpaKernel("torch-sdpa", "cpu", _OWN_CHOICE)
-GPU_SDPA = SdpaKernel("torch-sdpa", "gpu", _OWN_CHOICE)
-CPU_FLASH = SdpaKernel("torch-flash", "cpu", "PyTorch's SDPA, held to its fused CPU kernel", "FLASH_ATTENTION")
-GPU_FLASH = SdpaKernel("torch-flash", "gpu", "PyTorch's SDPA, held to FlashAttention", "FLASH_ATTENTION")
-GPU_CUDNN = SdpaKernel("torch-cudnn", "gpu", "PyTorch's SDPA, held to cuDNN", "CUDNN_ATTENTION")
-GPU_EFFICIENT = SdpaKernel("torch-efficient", "gpu", "PyTorch's SDPA, held to memory-efficient", "EFFICIENT_ATTENTION")
+CPU_SDPA = SdpaPeer("torch-sdpa", "cpu", _OWN_CHOICE)
+GPU_SDPA = SdpaPeer("torch-sdpa", "gpu", _OWN_CHOICE)
+CPU_FLASH = SdpaPeer("torch-flash", "cpu", "PyTorch's SDPA, held to its fused CPU kernel", "FLASH_ATTENTION")
+GPU_FLASH = SdpaPeer("torch-flash", "gpu", "PyTorch's SDPA, held to FlashAttention", "FLASH_ATTENTION")
+GPU_CUDNN = SdpaPeer("torch-cudnn", "gpu", "PyTorch's SDPA, held to cuDNN", "CUDNN_ATTENTION")
+GPU_EFFICIENT = SdpaPeer("torch-efficient", "gpu", "PyTorch's SDPA, held to memory-efficient", "EFFICIENT_ATTENTION")

@@ -1,89 +1,168 @@
 """PyTorch's sparse operators, a head at a time: SDDMM, a softmax over the entries, SpMM."""
 
-from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from attnbench.errors import TooLargeError
-from attnbench.kernels.peers.base import TorchKernel, Way
-from attnbench.kernels.peers.bridge import Bridge, Call
-from attnbench.kernels.plan.head_slices import without_keys
-from attnbench.masks.mask import Mask
+from attnbench.kernels.peers.base import Bind, Way
+from attnbench.kernels.peers.bridge import Bridge, TorchCall
+from attnbench.kernels.peers.torch_base import TorchPeer
+from attnbench.kernels.plan.head_slices import edge_entries, without_keys
 from attnbench.memory import require_memory
-from attnbench.problem.dtypes import FP64
-from attnbench.problem.problem import Problem
+from attnbench.problem.problem import HeadGroup, Problem
+from attnbench.problem.tensors import Tensors
+from attnbench.stages import stage
 
-_DENSEST = 0.15  # beyond this share of the pairs, dense attention is faster
+_DENSEST = 0.15  # beyond this fraction of the pairs, dense attention is faster
 _SLOWDOWN = 10  # of a sparse flop against a dense one
 
 
-class SparseKernel(TorchKernel):
-    as_graph = False  # PyTorch does not promise that these operators can be captured
+class SparsePeer(TorchPeer):
+    features = ("item_masks", "bias", "edge_bias", "alibi", "softcap", "sinks", "lse", "backward")
+
+    def runs_as_graph(self, problem: Problem) -> bool:
+        return False  # PyTorch does not promise that these operators can be captured
 
     def impractical(self, problem: Problem) -> str | None:
         if (density := problem.pairs / (problem.batch * problem.heads * problem.m * problem.n)) > _DENSEST:
             return f"the mask keeps {density:.0%} of the pairs, too many for sparse operators"
         try:
-            require_memory(_workspace_bytes(problem), "listing the entries")
+            _require_workspace(problem)
         except TooLargeError as error:
             return str(error)
         return self.too_slow(problem, problem.pairs, _SLOWDOWN)
 
-    def ways(self, problem: Problem, bridge: Bridge, q: Any, k: Any, v: Any, **tuning: Any) -> list[Way]:
-        # These operators have no 16-bit form, so such inputs are widened in the call.
-        dtype = bridge.torch.float64 if problem.dtype == FP64 else bridge.torch.float32
-        return [Way(f"{problem.dtype.summed} CSR", partial(_build, problem, bridge, dtype, q, k, v))]
+    def torch_ways(self, problem: Problem, bridge: Bridge, **tuning: Any) -> list[Way]:
+        return [Way(f"{problem.dtype.summed} CSR", partial(_plan, problem, bridge))]
 
 
-def _workspace_bytes(problem: Problem) -> int:
-    entries = [mask.nnz for mask in problem.distinct_masks]
-    copies = 1 if problem.key_padding is None else problem.batch
-    return 32 * copies * sum(entries) + 48 * max(entries)
+def _require_workspace(problem: Problem) -> None:
+    entries = [group.mask.nnz for group in problem.head_groups]
+    require_memory((32 * sum(entries) + 48 * max(entries)) * (2 if problem.features else 1), "listing the entries")
 
 
-def _build(problem: Problem, bridge: Bridge, dtype: Any, q: Any, k: Any, v: Any) -> Call:
-    require_memory(_workspace_bytes(problem), "listing the entries")
-    padding = [None] if problem.key_padding is None else problem.key_padding
-    attenders = [
-        {
-            mask: _attender(mask if padded is None else without_keys(mask, padded), bridge, dtype, problem.scale)
-            for mask in problem.distinct_masks
-        }
-        for padded in padding
-    ]
-    out = q.new_zeros((problem.batch, problem.heads, problem.m, problem.dv))
+def _plan(problem: Problem, bridge: Bridge) -> Bind:
+    _require_workspace(problem)
+    steps = []
+    for group in problem.head_groups:
+        entries = _Entries(problem, bridge, group)
+        steps += [(entries, item, head) for item, head in product(group.items, group.heads)]
+    wide = bridge.summed  # these operators have no 16-bit form, so such inputs are widened in the call
 
-    def call() -> Any:
-        queries, keys, values = (x.to(dtype) for x in (q, k, v))
-        for item, head in np.ndindex(problem.batch, problem.heads):
-            attend, kv_head = attenders[item % len(attenders)][problem.mask_of(head)], head // problem.group
-            attend(queries[item, head], keys[item, kv_head], values[item, kv_head], out[item, head])
-        return out
+    def bind(tensors: Tensors) -> TorchCall:
+        def forward() -> dict[str, Any]:
+            widened = [x.to(wide) for x in tensors[:3]]
+            for entries, item, head in steps:
+                entries.forward(tensors, *widened, item, head)
+            return {"out": tensors.out, "lse": tensors.lse} if problem.lse else {"out": tensors.out}
 
-    return call
+        def backward() -> dict[str, Any]:
+            widened = [x.to(wide) for x in (*tensors[:4], tensors.grad)]
+            grad_k, grad_v = (x.new_zeros(x.shape) for x in widened[1:3])
+            for entries, item, head in steps:
+                entries.backward(tensors, *widened, grad_k, grad_v, item, head)
+            return {"grad_q": tensors.grad_q, "grad_k": grad_k.to(bridge.stored), "grad_v": grad_v.to(bridge.stored)}
+
+        return backward if problem.backward else forward
+
+    return bind
 
 
-def _attender(mask: Mask, bridge: Bridge, dtype: Any, scale: float) -> Callable[[Any, Any, Any, Any], Any]:
-    if not mask.nnz:
-        return lambda q, k, v, out: out.zero_()
-    torch, m = bridge.torch, mask.shape[0]
-    offsets, keys = (bridge.table(x.astype(np.int64)) for x in mask.csr())
-    rows = bridge.table(np.repeat(np.arange(m), mask.degrees))
-    with_values = partial(torch.sparse_csr_tensor, offsets, keys, size=mask.shape, check_invariants=False)
-    pattern = with_values(torch.zeros(mask.nnz, dtype=dtype, device=bridge.device))
+class _Entries:
+    """One mask with its padding, as index lists. A pass computes one head."""
 
-    def attend(q: Any, k: Any, v: Any, out: Any) -> Any:
-        scores = torch.sparse.sampled_addmm(pattern, q, k.T, beta=0, alpha=scale).values()
-        highest = scores.new_full((m,), -np.inf).scatter_reduce_(0, rows, scores, "amax")
-        weights = scores.sub_(highest.index_select(0, rows)).exp_()
-        totals = scores.new_zeros(m).index_add_(0, rows, weights).clamp_min_(1)  # only an empty row's is below exp(0)
-        return torch.div(with_values(weights) @ v, totals[:, None], out=out)
+    def __init__(self, problem: Problem, bridge: Bridge, group: HeadGroup) -> None:
+        self.problem, self.torch = problem, bridge.torch
+        mask, (m, n) = without_keys(group.mask, group.padded), group.mask.shape
 
-    return attend
+        def indices(array: Any) -> Any:
+            return bridge.table(array.astype(np.int64))
+
+        csr = partial(self.torch.sparse_csr_tensor, check_invariants=False)
+        self.rows, self.keys = indices(np.repeat(np.arange(m), mask.degrees)), indices(mask.csr()[1])
+        self.by_rows = partial(csr, indices(mask.csr()[0]), self.keys, size=(m, n))
+        self.pattern = self.by_rows(self.torch.zeros(mask.nnz, dtype=bridge.summed, device=bridge.device))
+        if problem.edge_bias:
+            self.edge_entries = indices(edge_entries(problem, group))
+        if problem.alibi:
+            self.distances = (self.keys - self.rows - (n - m)).abs().to(bridge.summed)
+        if problem.backward:
+            numbered = mask.to_scipy()
+            numbered.data = np.arange(mask.nnz)
+            by_key = numbered.tocsc()
+            order, transposed = indices(by_key.data), partial(csr, indices(by_key.indptr), indices(by_key.indices))
+            self.by_keys = lambda values: transposed(values.index_select(0, order), size=(n, m))
+
+    def _products(self, left: Any, right: Any, scale: float = 1) -> Any:
+        return self.torch.sparse.sampled_addmm(self.pattern, left, right.T, beta=0, alpha=scale).values()
+
+    def _scores(self, tensors: Tensors, q: Any, k: Any, item: int, head: int) -> tuple[Any, Any]:
+        """With every term, and the soft cap's tanh if there is one."""
+        problem, squashed = self.problem, None
+        scores = self._products(q[item, head], k[item, head // problem.group], problem.scale / (problem.softcap or 1))
+        if problem.softcap:
+            squashed = scores.tanh_()
+            scores = squashed * problem.softcap
+        if problem.bias:
+            bias = tensors.bias.expand(problem.batch, problem.heads, problem.m, problem.n)
+            scores += bias[item, head][self.rows, self.keys]
+        if problem.edge_bias:
+            scores += tensors.edge_bias[head % problem.edge_bias.heads].index_select(0, self.edge_entries)
+        if problem.alibi:
+            scores.addcmul_(self.distances, tensors.slopes[head], value=-1)
+        return scores, squashed
+
+    def forward(self, tensors: Tensors, q: Any, k: Any, v: Any, item: int, head: int) -> None:
+        problem = self.problem
+        with stage("scores"):
+            scores, _ = self._scores(tensors, q, k, item, head)
+        with stage("softmax"):
+            top = scores.new_full((problem.m,), self.torch.finfo(scores.dtype).min)  # finite, even in an empty row
+            top.scatter_reduce_(0, self.rows, scores, "amax")
+            if problem.sinks:
+                top.clamp_min_(tensors.sinks[head])
+            weights = scores.sub_(top.index_select(0, self.rows)).exp_()
+            totals = (tensors.sinks[head] - top).exp_() if problem.sinks else scores.new_zeros(problem.m)
+            totals.index_add_(0, self.rows, weights)
+            if problem.lse:
+                self.torch.add(top, totals.log(), out=tensors.lse[item, head])
+        with stage("values"):
+            sums = self.by_rows(weights) @ v[item, head // problem.group]
+            totals.clamp_min_(1)  # only an empty row's is below exp(0)
+            self.torch.div(sums, totals[:, None], out=tensors.out[item, head])
+
+    def backward(
+        self,
+        tensors: Tensors,
+        q: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+        grad: Any,
+        grad_k: Any,
+        grad_v: Any,
+        item: int,
+        head: int,
+    ) -> None:
+        """Written out from sparse products, which is much faster than autograd through an edge list."""
+        own, shared = (item, head), (item, head // self.problem.group)
+        with stage("scores"):
+            scores, squashed = self._scores(tensors, q, k, item, head)
+            grad_scores = self._products(grad[own], v[shared])
+        with stage("softmax"):
+            lse = tensors.lse[own].clamp_min(self.torch.finfo(scores.dtype).min)
+            weights = scores.sub_(lse.index_select(0, self.rows)).exp_()
+            grad_scores.sub_((grad[own] * out[own]).sum(1).index_select(0, self.rows)).mul_(weights)
+            grad_scores *= self.problem.scale if squashed is None else (1 - squashed.square_()) * self.problem.scale
+        with stage("gradients"):
+            tensors.grad_q[own] = self.by_rows(grad_scores) @ k[shared]
+            grad_k[shared] += self.by_keys(grad_scores) @ q[own]
+            grad_v[shared] += self.by_keys(weights) @ grad[own]
 
 
 _SUMMARY = "PyTorch's sparse operators: SDDMM, softmax, SpMM"
-CPU_SPARSE = SparseKernel("torch-sparse", "cpu", _SUMMARY)
-GPU_SPARSE = SparseKernel("torch-sparse", "gpu", _SUMMARY)
+CPU_SPARSE = SparsePeer("torch-sparse", "cpu", _SUMMARY)
+GPU_SPARSE = SparsePeer("torch-sparse", "gpu", _SUMMARY)

@@ -1,10 +1,13 @@
-"""The PyTorch peers against a dense float64 formula. Those marked gpu run the same cases on CuPy arrays."""
+"""The PyTorch peers against the float64 formula. Those marked gpu run the same cases on CuPy arrays."""
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
+from unittest import mock
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -12,19 +15,21 @@ from hypothesis import strategies as st
 
 import attnbench
 from attnbench.errors import InputError, TooLargeError, UnsupportedError
-from attnbench.kernels.peers.base import TorchKernel, Way
-from attnbench.kernels.peers.flex import classify_blocks
+from attnbench.kernels.peers.base import Peer, Way
+from attnbench.kernels.peers.bridge import Bridge
+from attnbench.kernels.peers.flex_masks import classify_blocks
+from attnbench.kernels.peers.torch_base import TorchPeer
+from attnbench.kernels.protocol import why_unsupported
 from attnbench.kernels.registry import find_kernel
 from attnbench.masks import cells
-from attnbench.masks.mask import Mask
-from attnbench.problem.dtypes import FP16, FP32, FP64, INT8, dtype_of
-from attnbench.problem.problem import Problem
-from attnbench.problem.tensors import Tensors
+from attnbench.problem.dtypes import FP16, FP32, FP64, INT8
+from attnbench.problem.problem import Bias, EdgeBias, Problem
+from attnbench.stages import record_stages
+from tests.kernels.reference import assert_right, check, make_tensors, problems
 
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")
-FLEX = find_kernel("torch-flex", "cpu")
+SDPA, FLEX = find_kernel("torch-sdpa", "cpu"), find_kernel("torch-flex", "cpu")
 needs_flex = pytest.mark.skipif(bool(FLEX.unavailable()), reason=str(FLEX.unavailable()))
-TOLERANCES = {np.float64: 1e-12, np.float32: 2e-5, np.float16: 5e-3, ml_dtypes.bfloat16: 4e-2}
 
 
 def make_problem(masks, batch=1, heads=2, kv_heads=None, d=16, dv=None, dtype=FP32, padding=None, threads=1):
@@ -32,75 +37,35 @@ def make_problem(masks, batch=1, heads=2, kv_heads=None, d=16, dv=None, dtype=FP
     return Problem(masks, batch, heads, kv_heads or heads, d, dv or d, dtype, 0.3, threads, padding)
 
 
-def make_tensors(problem, upload=np.asarray):
-    """In the bshd layout, so that nothing is contiguous."""
-    rng, p = np.random.default_rng(0), problem
-    shapes = (p.m, p.heads, p.d), (p.n, p.kv_heads, p.d), (p.n, p.kv_heads, p.dv), (p.m, p.heads, p.dv)
-    return Tensors(*(upload(rng.normal(size=(p.batch, *s)).astype(p.dtype.stored)).swapaxes(1, 2) for s in shapes))
-
-
-def on_host(array):
-    return (array.get() if hasattr(array, "get") else array).astype(np.float64)
-
-
-def reference(problem, tensors):
-    q, k, v = map(on_host, tensors[:3])
-    keep = np.array([[problem.mask_of(head).to_dense() for head in range(problem.heads)]])
-    if problem.key_padding is not None:
-        keep = keep & ~problem.key_padding[:, None, None]
-    weights = np.exp(problem.scale * q @ k.repeat(problem.group, 1).swapaxes(2, 3)) * keep
-    return weights @ v.repeat(problem.group, 1) / np.maximum(weights.sum(3, keepdims=True), 1e-300)
-
-
-def check(kernel, problem, upload=np.asarray, **tuning):
-    """Returns what the kernel chose. The inputs change after `prepare`, which must not have copied them."""
-    tensors = make_tensors(problem, upload)
-    prepared = kernel.prepare(problem, tensors, **tuning)
-    for array in tensors[:3]:
-        array[...] = upload((-on_host(array)[:, :, ::-1]).astype(problem.dtype.stored))
-    out = prepared.call()
-    assert (out.shape, out.dtype) == (tensors.out.shape, tensors.out.dtype)
-    np.testing.assert_allclose(on_host(out), reference(problem, tensors), rtol=0, atol=TOLERANCES[out.dtype.type])
-    return prepared.detail
+def with_terms(problem, **features):
+    bias, edge_bias = (
+        Bias((1, problem.heads, problem.m, problem.n), FP32.stored),
+        EdgeBias(1, problem.masks[0].csr()[0]),
+    )
+    return replace(problem, bias=bias, edge_bias=edge_bias, alibi=True, softcap=2.0, **features)
 
 
 def tails(n, *lengths):
     return np.arange(n) >= np.array(lengths)[:, None]
 
 
-@st.composite
-def problems(draw):
-    m, n, batch, kv_heads, group = (draw(st.integers(1, most)) for most in (20, 20, 3, 2, 2))
-    rng = np.random.default_rng(draw(st.integers(0, 99)))
-    kinds = {
-        "dense": lambda: np.ones((m, n), bool),
-        "top-left": lambda: np.tri(m, n, dtype=bool),
-        "bottom-right": lambda: np.tri(m, n, n - m, dtype=bool),
-        "columns": lambda: np.tile(rng.random(n) < 0.6, (m, 1)),
-        "random": lambda: rng.random((m, n)) < 0.2,
-    }
-    count = draw(st.sampled_from([1, 1, kv_heads * group]))
-    masks = [Mask.from_dense(kinds[draw(st.sampled_from(list(kinds)))]()) for _ in range(count)]
-    paddings = [None, rng.random((batch, n)) < 0.4, tails(n, *rng.integers(0, n + 1, batch))]
-    d, dv = draw(st.sampled_from([(8, 8), (1, 1), (31, 31), (5, 12)]))
-    dtype = dtype_of(np.empty(0, draw(st.sampled_from(list(TOLERANCES)))))
-    return make_problem(masks, batch, kv_heads * group, kv_heads, d, dv, dtype, paddings[draw(st.integers(0, 2))])
-
-
 @needs_torch
-@pytest.mark.parametrize("name", ["torch-sdpa", "torch-flash", "torch-sparse"])
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(problem=problems())
-def test_any_problem_is_right_or_declined(name, problem):
+@pytest.mark.parametrize(("name", "examples"), [("torch-sdpa", 150), ("torch-flash", 20), ("torch-sparse", 50)])
+def test_any_problem_is_right_or_declined(name, examples):
     kernel = find_kernel(name, "cpu")
-    if kernel.unsupported(problem):
-        assert name == "torch-flash"
-        assert problem.d != problem.dv
-        return
-    with pytest.MonkeyPatch.context() as patch:
+
+    @settings(max_examples=examples, deadline=None, derandomize=True)
+    @given(problem=problems(kernel.features, chance=0.3))
+    def check_each_way(problem):
+        if why_unsupported(kernel, problem):
+            assert name != "torch-sparse"
+            assert problem.d != problem.dv
+            return
         for choice in (0, -1):  # whichever way a machine finds faster
-            patch.setattr("attnbench.kernels.peers.bridge.Bridge.fastest", lambda _, calls, at=choice: calls[at])
-            check(kernel, problem)
+            with mock.patch.object(Peer, "fastest", return_value=choice):
+                check(kernel, replace(problem, threads=1))
+
+    check_each_way()
 
 
 @needs_torch
@@ -113,26 +78,114 @@ def test_any_problem_is_right_or_declined(name, problem):
         ("causal:n=24,m=9", None, "additive mask"),
         ("causal:n=24,m=1", None, "no mask"),
         ("causal:n=24", tails(24, 24, 7), "unused keys dropped, is_causal"),
-        ("causal:n=24", ~tails(24, 3, 7), "additive mask"),
+        ("causal:n=24", ~tails(24, 3, 7), "additive mask, is_causal"),
         ("dense:n=24", np.arange(48).reshape(2, 24) % 5 == 0, "unused keys dropped, no mask"),
         ("window:n=24,radius=2", None, "additive mask"),
     ],
 )
 def test_sdpa_gets_its_best_path(monkeypatch, mask, padding, path):
-    monkeypatch.setattr("attnbench.kernels.peers.bridge.Bridge.fastest", lambda _, calls: calls[0])
-    assert check(find_kernel("torch-sdpa", "cpu"), make_problem(mask, batch=2, padding=padding)) == path
+    monkeypatch.setattr(Peer, "fastest", lambda _, calls: 0)
+    assert check(SDPA, make_problem(mask, batch=2, padding=padding)) == path
 
 
 @needs_torch
-def test_a_peer_takes_the_thread_count_in_every_call():
+@pytest.mark.parametrize("backward", [False, True])
+def test_sdpa_reads_a_bias_in_place_where_nothing_is_added_to_it(backward):
+    problem = replace(make_problem("causal:n=24"), bias=Bias((1, 2, 24, 24), FP32.stored), backward=backward)
+    assert check(SDPA, problem) == "the bias as given, is_causal"
+
+
+@needs_torch
+def test_cudnn_is_not_given_a_mask_that_pytorch_would_build_in_every_call():
+    problem = make_problem("causal:n=24,m=9", dtype=FP16)
+    bridge = Bridge(problem)
+    lower_right, table = find_kernel("torch-cudnn", "gpu").torch_ways(problem, bridge)
+    with pytest.raises(UnsupportedError, match="again in every call"):
+        lower_right.plan()(bridge.share(make_tensors(problem)))
+    assert table.detail == "additive mask"
+
+
+@needs_torch
+def test_a_backward_call_runs_no_forward_pass():
+    from torch.profiler import profile
+
+    problem = replace(make_problem("window:n=24,radius=2"), backward=True)
+    call = SDPA.prepare(problem, make_tensors(problem)).call
+    with profile() as profiler:
+        call()
+    attention_operators = {event.name for event in profiler.events() if "scaled_dot_product" in event.name}
+    assert attention_operators == {"aten::_scaled_dot_product_flash_attention_for_cpu_backward"}
+
+
+@needs_torch
+def test_a_plan_chooses_once_and_binds_any_tensors(monkeypatch):
+    monkeypatch.setattr(Peer, "fastest", fastest := mock.Mock(return_value=1))
+    problem = make_problem("dense:n=24", batch=2, padding=tails(24, 24, 7))
+    bind = SDPA.plan(problem)
+    for seed in (1, 2):
+        prepared = bind(tensors := make_tensors(problem, seed))
+        assert_right(problem, tensors, prepared.call())
+        assert (prepared.detail, fastest.call_count) == ("additive mask", 1)
+
+
+def test_the_fastest_way_is_kept_though_it_was_disturbed_once(monkeypatch):
+    times = [iter([9]), iter([5, 2, 2]), iter([3, 3, 3])]
+    monkeypatch.setattr(Peer, "_seconds", lambda _, call: call())
+    assert Peer().fastest([partial(next, each, 99) for each in times]) == 1
+
+
+@needs_torch
+def test_sparse_marks_its_stages():
+    problem = make_problem("window:n=24,radius=2")
+    call = find_kernel("torch-sparse", "cpu").prepare(problem, make_tensors(problem)).call
+    with record_stages() as seconds:
+        call()
+    assert list(seconds) == ["scores", "softmax", "values"]
+
+
+class OneWay(TorchPeer):
+    def __init__(self, call):
+        super().__init__("one-way", "cpu", "")
+        self.call = call
+
+    def torch_ways(self, problem, bridge):
+        return [Way("only", lambda: lambda tensors: lambda: {"out": self.call() or tensors.q})]
+
+    def prepared(self, threads=1):
+        problem = make_problem("dense:n=4", threads=threads)
+        return self.prepare(problem, make_tensors(problem))
+
+
+@needs_torch
+def test_calls_take_the_problems_thread_count_and_leave_pytorchs_alone():
     import torch
 
-    problem = make_problem("dense:n=8", threads=3)
-    call = find_kernel("torch-sdpa", "cpu").prepare(problem, make_tensors(problem)).call
-    torch.set_num_threads(1)
-    call()
-    assert torch.get_num_threads() == 3
-    torch.set_num_threads(1)
+    before, seen = torch.get_num_threads(), []
+    calls = [OneWay(lambda: seen.append(torch.get_num_threads())).prepared(before + more).call for more in (1, 2)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda call: [call() for _ in range(20)], calls))
+    assert sorted(seen) == [before + 1] * 21 + [before + 2] * 21
+    with ThreadPoolExecutor(1) as pool:  # a new thread starts from the count that was set last
+        assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == before
+
+
+@needs_flex
+def test_flex_with_every_term_and_a_mask_for_each_item():
+    assert check(FLEX, with_terms(make_problem("window:n=70,m=40,left=9")), block=32) == "formula, block 32"
+    problem = make_problem(["window:n=70,radius=9", "causal:n=70"], batch=2)
+    assert check(FLEX, replace(problem, item_masks=True), block=32) == "formula, block 32"
+
+
+@needs_flex
+@pytest.mark.parametrize("backward", [False, True])
+def test_what_flex_has_only_on_a_gpu_is_right_in_pytorchs_reference_form(monkeypatch, backward):
+    import torch
+    from torch.nn.attention import flex_attention
+
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda q, k, v: None)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    problem = make_problem("window:n=40,radius=9", kv_heads=1)
+    check(FLEX, with_terms(problem, sinks=True, lse=not backward, backward=backward), block=32)
 
 
 @needs_flex
@@ -162,9 +215,9 @@ def test_flex_refuses_a_bad_block_size():
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
-@given(problem=problems(), block=st.integers(1, 6))
+@given(problem=problems(["item_masks"]), block=st.integers(1, 6))
 def test_flex_skips_no_block_with_an_entry_and_calls_none_full_that_is_not(problem, block):
-    keep = np.array([[problem.mask_of(head).to_dense() for head in range(problem.heads)]])
+    keep = np.array([[problem.mask_of(h, i).to_dense() for h in range(problem.heads)] for i in range(problem.batch)])
     if problem.key_padding is not None:
         keep = keep & ~problem.key_padding[:, None, None]
     keep = np.pad(keep, [(0, 0), (0, 0), (0, -problem.m % block), (0, -problem.n % block)])
@@ -184,16 +237,16 @@ def test_flex_plans_a_composed_pattern_too_large_for_a_dense_mask():
 @pytest.mark.parametrize(
     ("name", "backend", "problem", "reason"),
     [
-        ("torch-sdpa", "cpu", {"dtype": INT8}, "no int8"),
-        ("torch-flex", "cpu", {"dtype": FP64}, "no fp64"),
+        ("torch-sdpa", "cpu", {"dtype": INT8}, "takes only"),
+        ("torch-flex", "cpu", {"dtype": FP64}, "takes only fp32"),
         ("torch-flex", "gpu", {"d": 8}, "16 or more"),
-        ("torch-cudnn", "gpu", {}, "--dtype fp16"),
-        ("torch-efficient", "gpu", {"dtype": FP64}, "no fp64"),
+        ("torch-cudnn", "gpu", {}, "takes only fp16"),
+        ("torch-efficient", "gpu", {"dtype": FP64}, "takes only fp32"),
         ("torch-flash", "gpu", {"dtype": FP16}, "no mask but"),
     ],
 )
 def test_what_a_peer_cannot_do_has_a_reason(name, backend, problem, reason):
-    assert reason in find_kernel(name, backend).unsupported(make_problem("window:n=64,radius=3", **problem))
+    assert reason in why_unsupported(find_kernel(name, backend), make_problem("window:n=64,radius=3", **problem))
 
 
 def test_a_default_run_leaves_out_what_would_be_slow():
@@ -210,21 +263,29 @@ def test_a_default_run_leaves_out_what_would_be_slow():
     ("error", "raised"),
     [
         (RuntimeError("No available kernel.\nMore"), UnsupportedError),
-        (RuntimeError("CUDA out of memory. Tried to allocate 9 GiB"), TooLargeError),
+        (NotImplementedError("not on this device"), UnsupportedError),
         (RuntimeError("CUDA error: an illegal memory access"), RuntimeError),
-        (KeyError("a fault of ours"), KeyError),
+        (RuntimeError("The size of tensor a must match"), RuntimeError),
+        (ValueError("a fault of ours"), ValueError),
     ],
 )
 def test_a_refusal_by_pytorch_is_told_from_a_fault(error, raised):
-    def build():
-        raise error
+    with pytest.raises(raised, match=error.args[0][:15]) as found:
+        OneWay(mock.Mock(side_effect=error)).prepared()
+    assert found.type is raised
 
-    class Refusing(TorchKernel):
-        def ways(self, *arguments):
-            return [Way("only", build)]
 
-    with pytest.raises(raised, match=error.args[0][:15]):
-        check(Refusing("refusing", "cpu", ""), make_problem("dense:n=4"))
+@needs_torch
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_running_out_of_memory_is_too_large_in_set_up_and_in_a_call(device):
+    import torch
+
+    on_gpu = mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9 GiB. Advice"))
+    exhaust, kernel = on_gpu if device == "gpu" else partial(torch.empty, 1 << 58), OneWay(lambda: None)
+    call, kernel.call = kernel.prepared().call, exhaust
+    for step in (call, kernel.prepared):
+        with pytest.raises(TooLargeError, match="to allocate"):
+            step()
 
 
 @needs_torch
@@ -251,9 +312,11 @@ print(len(peers), "torch" in sys.modules)
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["sdpa", "cudnn", "flash", "efficient", "flex", "sparse"])
 @pytest.mark.parametrize("mask", ["dense:n=256", "causal:n=256", "causal:n=256,m=64", "random:n=256,density=0.01"])
-def test_on_a_gpu(name, mask):
+@pytest.mark.parametrize("features", [{}, {"lse": True, "sinks": True, "alibi": True}, {"backward": True}])
+def test_on_a_gpu(name, mask, features):
     cupy = pytest.importorskip("cupy")
     kernel, problem = find_kernel(f"torch-{name}", "gpu"), make_problem(mask, batch=2, d=64, dtype=FP16)
-    if reason := kernel.unavailable() or kernel.unsupported(problem):
+    problem = replace(problem, **features)
+    if reason := kernel.unavailable() or why_unsupported(kernel, problem):
         pytest.skip(reason)
     check(kernel, problem, cupy.asarray)
