@@ -50,7 +50,7 @@ def kernel_names(backend: Backend) -> list[str]:
 
 def find_kernel(spec: KernelSpec, backend: Backend) -> Kernel | None:
     """The kernel that `--kernel spec` means on this backend, or None if it belongs to the other one."""
-    if not isinstance(spec, str) or not _is_built_in(spec):
+    if not isinstance(spec, str) or not is_built_in(spec):
         kernel = _users_kernel(spec)
         return kernel if kernel.backend == backend else None
     if spec not in _BUILT_IN[backend]:
@@ -64,13 +64,13 @@ def _built_in(place: str) -> Kernel:
     return getattr(import_module(f"attnbench.kernels.{module}"), name)
 
 
-def _is_built_in(name: str) -> bool:
+def is_built_in(name: str) -> bool:
     return any(name in names for names in _BUILT_IN.values())
 
 
 @cache
 def _packaged() -> dict[str, EntryPoint]:
-    return {entry.name: entry for entry in entry_points(group="attnbench.kernels") if not _is_built_in(entry.name)}
+    return {entry.name: entry for entry in entry_points(group="attnbench.kernels") if not is_built_in(entry.name)}
 
 
 def _users_kernel(spec: KernelSpec) -> Kernel:
