@@ -170,10 +170,8 @@ def test_calls_take_the_problems_thread_count_and_leave_pytorchs_alone():
 
 
 @needs_flex
-def test_flex_with_every_term_and_a_mask_for_each_item():
+def test_flex_with_every_term():
     assert check(FLEX, with_terms(make_problem("window:n=70,m=40,left=9")), block=32) == "formula, block 32"
-    problem = make_problem(["window:n=70,radius=9", "causal:n=70"], batch=2)
-    assert check(FLEX, replace(problem, item_masks=True), block=32) == "formula, block 32"
 
 
 @needs_flex
@@ -189,11 +187,12 @@ def test_what_flex_has_only_on_a_gpu_is_right_in_pytorchs_reference_form(monkeyp
 
 
 @needs_flex
-def test_flex_with_formulas_padding_and_a_mask_for_each_head():
+def test_flex_with_formulas_padding_and_a_mask_for_each_head_and_item():
     window, mixed = map(attnbench.load_mask, ["window:n=150,m=70,left=90", "bigbird:n=150,m=70,block=8&causal"])
     problem = make_problem(
         [window, mixed, mixed, window], 2, 4, 2, padding=tails(150, 150, 100) | (np.arange(150) == 5)
     )
+    problem = replace(problem, masks=(*problem.masks, mixed, mixed, window, mixed), item_masks=True)
     assert check(FLEX, problem, block=32) == "formula, block 32"
 
 
