@@ -43,7 +43,7 @@ class AdditiveMask:
         self._dtype = bridge.summed if bridge.device == "cpu" and has_additive_terms(problem) else bridge.stored
         kept = kept_table(problem)
         self._fixed = self._zeros(kept.shape).masked_fill_(bridge.table(~kept), -np.inf)
-        empty_rows = ~kept.any(axis=3)
+        empty_rows = np.asarray(~kept.any(axis=3))
         self.empty_rows = bridge.table(empty_rows) if empty_rows.any() else None
         if problem.edge_bias:
             (group,) = problem.mask_groups

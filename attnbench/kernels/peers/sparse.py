@@ -1,5 +1,6 @@
 """PyTorch's sparse operators, a head at a time: SDDMM, a softmax over the entries, SpMM."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -50,21 +51,24 @@ def _plan(problem: Problem, bridge: Bridge) -> Bind:
     for group in problem.head_groups:
         entries = _Entries(problem, bridge, group)
         steps += [(entries, item, head) for item, head in product(group.items, group.heads)]
-    wide = bridge.summed  # these operators have no 16-bit form, so such inputs are widened in the call
 
     def bind(tensors: Tensors) -> TorchCall:
+        def widened(*names: str) -> Tensors:
+            """These operators have no 16-bit form, so such inputs are widened in the call."""
+            return replace(tensors, **{name: getattr(tensors, name).to(bridge.summed) for name in names})
+
         def forward() -> dict[str, Any]:
-            widened = [x.to(wide) for x in tensors[:3]]
+            wide = widened("q", "k", "v")
             for entries, item, head in steps:
-                entries.forward(tensors, *widened, item, head)
+                entries.forward(wide, item, head)
             return {"out": tensors.out, "lse": tensors.lse} if problem.lse else {"out": tensors.out}
 
         def backward() -> dict[str, Any]:
-            widened = [x.to(wide) for x in (*tensors[:4], tensors.grad)]
-            grad_k, grad_v = (x.new_zeros(x.shape) for x in widened[1:3])
+            wide = widened("q", "k", "v", "out", "grad")
+            wide.grad_k, wide.grad_v = wide.k.new_zeros(wide.k.shape), wide.v.new_zeros(wide.v.shape)
             for entries, item, head in steps:
-                entries.backward(tensors, *widened, grad_k, grad_v, item, head)
-            return {"grad_q": tensors.grad_q, "grad_k": grad_k.to(bridge.stored), "grad_v": grad_v.to(bridge.stored)}
+                entries.backward(wide, item, head)
+            return {name: getattr(wide, name).to(bridge.stored) for name in ("grad_q", "grad_k", "grad_v")}
 
         return backward if problem.backward else forward
 
@@ -99,10 +103,11 @@ class _Entries:
     def _products(self, left: Any, right: Any, scale: float = 1) -> Any:
         return self.torch.sparse.sampled_addmm(self.pattern, left, right.T, beta=0, alpha=scale).values()
 
-    def _scores(self, tensors: Tensors, q: Any, k: Any, item: int, head: int) -> tuple[Any, Any]:
+    def _scores(self, tensors: Tensors, item: int, head: int) -> tuple[Any, Any]:
         """With every term, and the soft cap's tanh if there is one."""
         problem, squashed = self.problem, None
-        scores = self._products(q[item, head], k[item, head // problem.group], problem.scale / (problem.softcap or 1))
+        q, k = tensors.q[item, head], tensors.k[item, head // problem.group]
+        scores = self._products(q, k, problem.scale / (problem.softcap or 1))
         if problem.softcap:
             squashed = scores.tanh_()
             scores = squashed * problem.softcap
@@ -115,10 +120,10 @@ class _Entries:
             scores.addcmul_(self.distances, tensors.slopes[head], value=-1)
         return scores, squashed
 
-    def forward(self, tensors: Tensors, q: Any, k: Any, v: Any, item: int, head: int) -> None:
+    def forward(self, tensors: Tensors, item: int, head: int) -> None:
         problem = self.problem
         with stage("scores"):
-            scores, _ = self._scores(tensors, q, k, item, head)
+            scores, _ = self._scores(tensors, item, head)
         with stage("softmax"):
             top = scores.new_full((problem.m,), self.torch.finfo(scores.dtype).min)  # finite, even in an empty row
             top.scatter_reduce_(0, self.rows, scores, "amax")
@@ -130,37 +135,26 @@ class _Entries:
             if problem.lse:
                 self.torch.add(top, totals.log(), out=tensors.lse[item, head])
         with stage("values"):
-            sums = self.by_rows(weights) @ v[item, head // problem.group]
+            sums = self.by_rows(weights) @ tensors.v[item, head // problem.group]
             totals.clamp_min_(1)  # only an empty row's is below exp(0)
             self.torch.div(sums, totals[:, None], out=tensors.out[item, head])
 
-    def backward(
-        self,
-        tensors: Tensors,
-        q: Any,
-        k: Any,
-        v: Any,
-        out: Any,
-        grad: Any,
-        grad_k: Any,
-        grad_v: Any,
-        item: int,
-        head: int,
-    ) -> None:
+    def backward(self, tensors: Tensors, item: int, head: int) -> None:
         """Written out from sparse products, which is much faster than autograd through an edge list."""
         own, shared = (item, head), (item, head // self.problem.group)
+        grad = tensors.grad[own]
         with stage("scores"):
-            scores, squashed = self._scores(tensors, q, k, item, head)
-            grad_scores = self._products(grad[own], v[shared])
+            scores, squashed = self._scores(tensors, item, head)
+            grad_scores = self._products(grad, tensors.v[shared])
         with stage("softmax"):
             lse = tensors.lse[own].clamp_min(self.torch.finfo(scores.dtype).min)
             weights = scores.sub_(lse.index_select(0, self.rows)).exp_()
-            grad_scores.sub_((grad[own] * out[own]).sum(1).index_select(0, self.rows)).mul_(weights)
+            grad_scores.sub_((grad * tensors.out[own]).sum(1).index_select(0, self.rows)).mul_(weights)
             grad_scores *= self.problem.scale if squashed is None else (1 - squashed.square_()) * self.problem.scale
         with stage("gradients"):
-            tensors.grad_q[own] = self.by_rows(grad_scores) @ k[shared]
-            grad_k[shared] += self.by_keys(grad_scores) @ q[own]
-            grad_v[shared] += self.by_keys(weights) @ grad[own]
+            tensors.grad_q[own] = self.by_rows(grad_scores) @ tensors.k[shared]
+            tensors.grad_k[shared] += self.by_keys(grad_scores) @ tensors.q[own]
+            tensors.grad_v[shared] += self.by_keys(weights) @ grad
 
 
 _SUMMARY = "PyTorch's sparse operators: SDDMM, softmax, SpMM"

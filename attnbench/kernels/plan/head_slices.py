@@ -85,10 +85,9 @@ def without_keys(mask: Mask, padded: NDArray[np.bool_] | None) -> Mask:
     return cut
 
 
-def edge_entries(problem: Problem, group: HeadGroup) -> NDArray[np.int64] | None:
-    """The place in the edge bias of each entry that is left after causal and padding. None without an edge bias."""
-    if problem.edge_bias is None:
-        return None
+def edge_entries(problem: Problem, group: HeadGroup) -> NDArray[np.int64]:
+    """The place in the edge bias of each entry that is left after causal and padding."""
+    assert problem.edge_bias
     require_memory(16 * group.mask.nnz, "placing the edge bias")
     entries = concatenated_ranges(problem.edge_bias.offsets[:-1], group.mask.degrees)
     return entries if group.padded is None else entries[~group.padded[group.mask.csr()[1]]]
