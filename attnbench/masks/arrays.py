@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.errors import InputError
-from attnbench.masks.mask import Mask, checked_shape
+from attnbench.masks.mask import ROW_BYTES, Mask, checked_shape
 from attnbench.memory import require_memory
 
 
@@ -99,7 +99,7 @@ def from_sparse(matrix: Any, reading: Reading) -> Mask:
     """Every stored entry counts, but for a stored False and the zeros that fill out a BSR block or a DIA diagonal."""
     _require_two_axes(matrix.shape)
     shape = checked_shape(matrix.shape)
-    require_memory(24 * (shape[0] + matrix.nnz), f"a {shape[0]:,} x {shape[1]:,} mask of {matrix.nnz:,} entries")
+    require_memory(ROW_BYTES * shape[0] + 24 * matrix.nnz, f"a {shape[0]:,} x {shape[1]:,} mask")
     if not matrix.nnz:
         return Mask.from_ranges(shape, 0, 0)
     if matrix.dtype == bool or matrix.format in ("bsr", "dia"):

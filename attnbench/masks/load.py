@@ -13,7 +13,7 @@ from attnbench.masks.graphs import with_edges_added
 from attnbench.masks.mask import Mask, checked_shape
 from attnbench.masks.patterns.parse import build_pattern
 from attnbench.masks.place import Place
-from attnbench.masks.text import names_file
+from attnbench.masks.text import names_file, path_and_size
 from attnbench.masks.user_rule import UserRule, from_rule
 from attnbench.stages import stage
 
@@ -91,7 +91,11 @@ def _from_text(source: str | os.PathLike[str], reading: Reading, place: Place) -
     if not isinstance(source, str) or names_file(source):
         if os.fspath(source).endswith(".py"):
             raise InputError(f"{source}: name the rule and the size too, as in {source}:FUNCTION:n=1024")
-        return read_mask(os.path.expanduser(source), reading)
+        path, size = path_and_size(os.fspath(source))
+        mask = read_mask(path, reading if size is None else reading._replace(shape=checked_shape((size, size))))
+        if size and mask.shape != (size, size):
+            raise InputError(f"{source}: n= is for an edge list; this file gives its own size, {mask.shape}")
+        return mask
     if source.lower().startswith(suitesparse.PREFIX):
         return suitesparse.load_suitesparse(source, reading)
     return build_pattern(source, reading.shape, place)

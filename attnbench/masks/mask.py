@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _RANGES_AT_ONCE = 1 << 16  # so that the temporary arrays stay in the cache
 MAX_SIDE = 2**31 - 2  # keys are int32, and a run's stop is one past its last key
+ROW_BYTES = 200  # what describing or planning a mask takes for each row, even an empty one; loaders require it
 _PITCH = 1 << 32
 _BLOCK_WORK = 1 << 16
 _PLANS_KEPT = 16
@@ -71,7 +72,7 @@ class Mask:
     @classmethod
     def from_entries(cls, shape: tuple[int, int], rows: NDArray[Any], keys: NDArray[Any]) -> Mask:
         """From (row, key) pairs that are in range, in any order and with any repeats."""
-        require_memory(24 * checked_shape(shape)[0] + 20 * len(keys), f"a {shape[0]:,} x {shape[1]:,} mask")
+        require_memory(ROW_BYTES * checked_shape(shape)[0] + 20 * len(keys), f"a {shape[0]:,} x {shape[1]:,} mask")
         if (rows[1:] < rows[:-1]).any():
             return cls._from_unsorted(shape, rows, keys)
         return cls.from_csr(shape, np.searchsorted(rows, np.arange(shape[0] + 1, dtype=rows.dtype)), keys)

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from attnbench.masks.cells import count_cells
 from attnbench.masks.mask import Mask
 
+_SOFTWARE = "attnbench mask show"
+PNG_SIGNATURE = f"Software\0{_SOFTWARE}".encode()  # tells our pictures, which may be replaced, from others
 _SHADES = np.array(list(" ░▒▓█"))
 _PAPER, _INK = np.array([255, 255, 255]), np.array([16, 42, 98])
 _FAINTEST = 0.25  # of a pixel with any entry, so that a lone one shows
@@ -32,13 +34,15 @@ def text_picture(mask: Mask, size: int) -> str:
 
 def write_png(mask: Mask, file: IO[bytes], size: int) -> None:
     """The longer side has `size` pixels."""
-    from PIL import Image
+    from PIL import Image, PngImagePlugin
 
     darkness = _darkness(mask, *_fitted(mask, size))
     levels = np.where(darkness > 0, _FAINTEST + (1 - _FAINTEST) * darkness, 0)
     image = Image.fromarray(np.rint(255 * levels).astype(np.uint8))
     image.putpalette(np.linspace(_PAPER, _INK, 256).round().astype(np.uint8).tobytes())
-    image.save(file, "png")
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("Software", _SOFTWARE)
+    image.save(file, "png", pnginfo=notes)
 
 
 def _fitted(mask: Mask, size: int) -> tuple[int, int]:

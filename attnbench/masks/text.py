@@ -5,10 +5,12 @@ import re
 from difflib import get_close_matches
 from pathlib import Path
 
+from attnbench.masks.files import edge_list
 from attnbench.masks.patterns.catalogue import PATTERNS
 from attnbench.masks.patterns.parse import RULE, split_terms
 
-_FILE_SUFFIX = re.compile(r"(?i)\.(s?mtx|gz|bz2|xz|tar|zip|np[yz]|txt|[tc]sv|el|edges)$")
+_SUFFIXES = (".mtx", ".smtx", ".npy", ".npz", ".gz", ".bz2", ".xz", ".tar", ".zip", *edge_list.SUFFIXES)
+_SIZED_FILE = re.compile(r"(.+):n=([0-9]{1,18})")
 _PATTERN_START = re.compile(r"\s*([A-Za-z_-]+)\s*(:|[+&]|$|[ ,(]\s*\w+\s*=)")
 
 
@@ -18,15 +20,21 @@ def names_file(text: str, folder: str | Path = "") -> bool:
         return True
     if RULE.match(text):
         return False
-    if _FILE_SUFFIX.search(text) or not (start := _PATTERN_START.match(text)):
+    if path_and_size(text)[0].lower().endswith(_SUFFIXES) or not (start := _PATTERN_START.match(text)):
         return True
     return not (start[2] or get_close_matches(start[1].lower(), PATTERNS, cutoff=0.8))
+
+
+def path_and_size(text: str) -> tuple[str, int | None]:
+    """Of text that names a file. An edge list's number of nodes may follow its name, as in `graph.txt:n=1000`."""
+    sized = _SIZED_FILE.fullmatch(path := _path(text))
+    return (sized[1], int(sized[2])) if sized and sized[1].lower().endswith(_SUFFIXES) else (path, None)
 
 
 def files_of(text: str) -> list[str]:
     """The files that this mask is made from, existing or not: its own, or those of its rules."""
     if names_file(text):
-        return [_path(text)]
+        return [path_and_size(text)[0]]
     return [_path(rule[1]) for _, term in split_terms(text) if (rule := RULE.fullmatch(term))]
 
 

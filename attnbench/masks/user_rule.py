@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.errors import InputError, TooLargeError
-from attnbench.masks.mask import Mask
+from attnbench.masks.mask import ROW_BYTES, Mask
 from attnbench.masks.place import AXES, Place, Unread
+from attnbench.memory import require_memory
 from attnbench.user_code import describe_error, load_object
 
 _MOST_PAIRS = 1 << 38  # about ten minutes of array operations
@@ -69,6 +70,7 @@ def from_rule(rule: UserRule, place: Place, shape: tuple[int, int]) -> Mask:
     m, n = shape
     if m * n > _MOST_PAIRS:
         raise InputError(f"a rule is tried on every pair, and {m:,} x {n:,} are too many: use a pattern or a file")
+    require_memory(ROW_BYTES * m + 32 * n, f"a {m:,} x {n:,} mask")
     mask = apply_rule(rule, place, m * n, partial(tabulate, shape))
     mask.rule = replace(
         rule,

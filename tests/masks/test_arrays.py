@@ -58,6 +58,7 @@ def test_a_mask_passes_through():
         (np.ones((0, 2), bool), InputError, "not 0 x 2"),
         (np.where(KEEP, 0, -1e9), InputError, "additive mask"),
         (np.full((2, 2), np.nan), InputError, "holds nan"),
+        (np.array([[0, 1, 2], [1, 2, 0]]), InputError, "use attnbench.load_graph"),
         (None, InputError, "not NoneType"),
         ([[True], [True, False]], InputError, "cannot be read as an array"),
         (sp.csr_array(([1], [7], [0, 1]), shape=(1, 2)), InputError, "damaged"),

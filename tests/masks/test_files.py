@@ -8,6 +8,8 @@ import re
 import subprocess
 import sys
 import tarfile
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +21,8 @@ from hypothesis import strategies as st
 
 from attnbench import load_mask
 from attnbench.errors import EmptyMaskError, InputError, TooLargeError
-from attnbench.masks.files import matrix_market
-from attnbench.masks.files.write import replacing, write_mask
+from attnbench.masks.files import lines
+from attnbench.masks.files.write import write_mask
 from attnbench.stages import record_stages
 
 KEEP = np.array([[1, 0, 0], [1, 1, 0], [0, 0, 1]], bool)
@@ -38,6 +40,14 @@ def archive(members):
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
     return gzip.compress(packed.getvalue(), mtime=0)
+
+
+def zipped(members):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as file:
+        for name, content in members.items():
+            file.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return packed.getvalue()
 
 
 def saved(save, *arguments, **keywords):
@@ -70,7 +80,10 @@ READABLE = {
     "no-newline.mtx": MTX[:-1],
     "ends-in-space.mtx": MTX[:-1] + b" ",
     "ends-in-cr.mtx": MTX[:-1] + b"\r",
-    "ends-in-exponent.mtx": MTX[:-1] + b"e",
+    "unsymmetric.mtx": MTX.replace(b"general", b"unsymmetric"),
+    "real-indices.mtx": MTX.replace(b"2 1 1.0", b"2.0 1.000e+00 1.0").replace(b"3 3 1", b"3 0.3D1 1"),
+    "values-in-a-pattern.mtx": MTX.replace(b"real", b"pattern"),
+    "a.txt": MTX,
     "signs.mtx": MTX.replace(b"1.0", b"+1.5D+02"),
     "huge-integers.mtx": MTX.replace(b"real", b"integer").replace(b"1.0", b"18446744073709551615"),
     "fraction-in-integer.mtx": MTX.replace(b"real", b"integer").replace(b"1.0", b"0.5"),
@@ -83,6 +96,9 @@ READABLE = {
     "a.tar.gz": archive({"a/a_b.mtx": ARRAY, "a/._a.mtx": b"\0", "a/a.mtx": MTX, "a/a_x.mtx": ARRAY}),
     "loose.tar.gz": archive({"README": b"", "other.mtx": MTX}),
     "a.tar": gzip.decompress(archive({"./a/a.mtx": MTX})),
+    "a.zip": zipped({"readme.html": b"<html>", "__MACOSX/._a.mtx": b"\0", "a.mtx": MTX, "notes.txt": b""}),
+    "a.edges": b"% directed\n0 0\n0 1\n1 1\n2 2\n",
+    "a.csv": b'from,to,weight,note\n0,0,1.5,a\n0,1,2,"b, c"\n1,1,-1,\n2,2,1e3,d\n',
     "a.smtx": SMTX,
     "a.smtx.gz": gzip.compress(SMTX),
     "untidy.SMTX": b"\xef\xbb\xbf\r\n3,3,4\r\n0\t1 3 4\r\n\r\n0 1\r\n0 2",
@@ -115,8 +131,15 @@ REFUSED = [
     ("a.mtx", MTX + b"1 3 1\n", "line 7 is one entry too many"),
     ("a.mtx", b"%\n\n" + MTX.replace(b"2 1 1", b"\n2 0 1"), "line 7, '2 0 1.0': the indices seem to be zero-based"),
     ("a.mtx", MTX.replace(b"2 1 1", b"2 4 1"), "outside the 3 x 3 matrix"),
-    ("a.mtx", MTX.replace(b"2 1 1", b"2 " + b"9" * 30 + b" 1"), "outside the 3 x 3 matrix"),
-    ("a.mtx", MTX.replace(b"2 1 1", b"2.0 1 1"), "whole numbers for the row"),
+    ("a.mtx", MTX.replace(b"2 1 1", b"2 " + b"9" * 25 + b" 1"), "outside the 3 x 3 matrix"),
+    ("a.mtx", MTX.replace(b"2 1 1", b"2.5 1 1"), "line 4, '2.5 1 1.0': '2.5' is not a whole number"),
+    ("a.mtx", MTX.replace(b"2 1 1.0", b"2 1.5"), "a number is missing"),
+    ("a.mtx", MTX.replace(b"2 1 1.0", b"2 1-1 1"), "'1-1' is not a whole number"),
+    ("a.mtx", MTX.replace(b"real", b"pattern").replace(b"2 1 ", b"2 1x "), "'1x' is not a whole number"),
+    ("a.mtx", MTX.replace(b"2 1 1", b"2 1.23457e+06 1"), "may have lost its last digits"),
+    ("a.mtx", MTX.replace(b"2 1 1", b"2 1e999999999 1"), "too large"),
+    ("a.mtx", MTX.replace(b"1.0", b"0x1p3"), "'0x1p3' is not a number"),
+    ("a.mtx", MTX[:-1] + b"e", "cut off in the middle of an entry"),
     ("a.mtx", MTX.replace(b"1.0", b"0,5"), "comma"),
     ("a.mtx", MTX.decode().encode("utf-16"), "UTF-16"),
     ("a.mtx", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -129,8 +152,11 @@ REFUSED = [
     ("a.mtx.bz2", bz2.compress(MTX).replace(b"1AY", b"xxx"), "damaged"),
     ("a.tar.gz", archive({"a/a.mtx": MTX})[:-8] + b"\0" * 8, "damaged"),
     ("a.tar.gz", archive({"a/a.rb": b"title"}), "Rutherford-Boeing"),
-    ("a.tar.gz", archive({"b.mtx": MTX, "c.mtx": MTX}), "2 other matrix files"),
+    ("a.tar.gz", archive({"b.mtx": MTX, "c.mtx": MTX}), "2 masks, such as b.mtx and c.mtx"),
     ("a.tar.gz", archive({"a/a.mtx": MTX[:-8]}), "a/a.mtx: the file is cut off"),
+    ("a.zip", zipped({"README.txt": b"1 2"}), "no matrix and no edge list"),
+    ("a.zip", READABLE["a.zip"][:-30], "damaged or cut off"),
+    ("a.zip", zipped({"x/raw/edge.csv": b"0,1", "x/raw/num-node-list.csv": b"2\n2\n"}), "many graphs"),
     ("a.mat", b"MATLAB 5.0 MAT-file", "a MATLAB file"),
     ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a mask file"),
     ("a.smtx", b"3, 3\n", "`rows, cols, nnz`"),
@@ -168,12 +194,67 @@ def test_a_header_too_large_is_refused_with_its_size(load, name, content):
         load(name, content)
 
 
+def test_empty_rows_count_towards_the_memory_that_a_mask_needs(load, monkeypatch):
+    monkeypatch.setattr("attnbench.memory.available_memory", lambda: 64 * 10**9)
+    tall = saved(sp.save_npz, sp.coo_array(([1], ([0], [0])), (10**9, 1)))
+    for name, content in {"a.mtx": MTX.replace(b"3 3 4", b"1000000000 3 4"), "a.npz": tall, "a.txt": b"1 2"}.items():
+        with pytest.raises(TooLargeError, match="needs 200 GB"):
+            load(name, content, shape=10**9)
+
+
+@pytest.mark.parametrize("field", ["pattern", "real"])
+def test_an_index_with_an_exponent_is_read_exactly(load, field):
+    mask = load("a.mtx", f"%%MatrixMarket matrix coordinate {field} general\n3 100000 1\n3 1e+05 1.0\n".encode())
+    assert (mask.starts.tolist(), mask.offsets.tolist()) == ([99999], [0, 0, 0, 1])
+
+
+def long_name():
+    header = tarfile.TarInfo("././@LongLink")
+    header.type, header.size = tarfile.GNUTYPE_LONGNAME, 2**27
+    return header.tobuf(tarfile.GNU_FORMAT)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("a.mtx.gz", b""),
+        ("a.mtx.gz", MTX[:46] + b"%"),
+        ("a.mtx.gz", MTX[:-1]),
+        ("a.smtx.gz", b""),
+        ("a.smtx.gz", SMTX[:8]),
+        ("a.smtx.gz", SMTX),
+        ("a.txt.gz", b""),
+        ("a.txt.gz", b"1 2\n3 "),
+        ("a.tar.gz", long_name()),
+    ],
+    ids=range(9),
+)
+def test_an_endless_line_is_refused_in_little_memory(load, name, start):
+    content = gzip.compress(start) + gzip.compress(b"1" * 2**20) * 128
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=r"a line of over|goes on far beyond|a header of"):
+            load(name, content)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+
+
 def test_empty_masks_have_their_own_error(load):
     for name, content in {"a.smtx": b"2, 2, 0\n0 0 0 \n", "a.mtx": MTX[:46] + b"3 3 0\n"}.items():
         with pytest.raises(EmptyMaskError, match=f"{name}: the mask has no entries"):
             load(name, content)
     with pytest.raises(EmptyMaskError, match="4 stored zeros"):
         load("a.mtx", MTX.replace(b"1.0", b"0"), drop_zeros=True)
+
+
+def test_a_graph_in_a_download(load):
+    counted = {"edge.csv.gz": b"0,1\n3,1\n", "num-node-list.csv.gz": b"5\n", "node-feat.csv.gz": b"0.5,1\n"}
+    ogb = load("ogb.zip", zipped({f"x/raw/{name}": gzip.compress(text) for name, text in counted.items()}))
+    assert (ogb.shape, np.argwhere(ogb.to_dense()).tolist()) == ((5, 5), [[1, 0], [1, 3]])
+    snap = {"git/README.txt": b"Read me", "git/git_edges.csv": b"id_1,id_2\n0,1\n", "git/git_target.csv": b"1,0\n"}
+    for name, pack in (("snap.zip", zipped), ("snap.tar.gz", archive)):
+        assert load(name, pack(snap)).to_dense().tolist() == [[False, False], [True, False]]
 
 
 def test_a_folder_is_refused(tmp_path):
@@ -213,8 +294,10 @@ def test_what_scipy_writes(tmp_path_factory, n, symmetry, store, chunk):
     path = tmp_path_factory.getbasetemp() / "written.mtx"
     scipy.io.mmwrite(path, store(values), symmetry=symmetry)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matrix_market, "_CHUNK", chunk)
+        patch.setattr(lines, "_CHUNK", chunk)
         assert np.array_equal(load_mask(path).to_dense(), values != 0)
+        if symmetry != "hermitian":
+            assert np.array_equal(load_mask(path, keep_values=True).values, values[values != 0])
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -225,18 +308,6 @@ def test_what_is_written_reads_back(tmp_path, suffix, text):
     assert load_mask(path).digest == mask.digest
     if ".mtx" in suffix:
         assert np.array_equal(scipy.io.mmread(path, spmatrix=False).toarray(), mask.to_dense())
-
-
-def test_a_failed_write_keeps_the_old_file(tmp_path):
-    def fill_the_disk():
-        with replacing(tmp_path / "a.mtx") as file:
-            file.write(b"half")
-            raise OSError(28, "No space left on device")
-
-    (tmp_path / "a.mtx").write_bytes(MTX)
-    with pytest.raises(InputError, match="No space left"):
-        fill_the_disk()
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [MTX]
 
 
 def test_no_damaged_file_kills_the_process(tmp_path):

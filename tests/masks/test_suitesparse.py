@@ -80,6 +80,16 @@ def test_a_failed_download_is_named_and_not_kept(server, tmp_path, reply, cause)
     assert load_mask("suitesparse:Own/tiny").nnz == 2
 
 
+def test_an_archive_in_the_cache_stays_whatever_goes_wrong(server, tmp_path):
+    with pytest.raises(InputError, match="has no values"):
+        load_mask("suitesparse:Own/tiny", keep_values=True)
+    (path,) = tmp_path.rglob("*.tar.gz")
+    path.write_bytes(ARCHIVE[:50])
+    with pytest.raises(InputError, match=r"cut off.*once that file is deleted"):
+        load_mask("suitesparse:Own/tiny")
+    assert path.read_bytes() == ARCHIVE[:50]
+
+
 @pytest.mark.parametrize("name", ["tiny", "../tiny", "Own/../../tiny", "Own/tiny?x=1", ""])
 def test_a_bad_name_is_refused_before_any_request(server, name):
     with pytest.raises(InputError, match="group and name"):

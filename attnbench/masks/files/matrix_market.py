@@ -12,17 +12,20 @@ from numpy.typing import NDArray
 
 from attnbench.errors import InputError
 from attnbench.masks.arrays import Reading, from_stored
-from attnbench.masks.mask import Mask, checked_shape
+from attnbench.masks.files import lines
+from attnbench.masks.files.lines import Chunk
+from attnbench.masks.files.scan import Column, scan
+from attnbench.masks.mask import ROW_BYTES, Mask, checked_shape
 from attnbench.memory import require_memory
 from attnbench.stages import stage
 
 # Each field's numbers an entry. Integers are read as reals, for SciPy would take an integer file's 0.5 for 0.
 _FIELDS = {"pattern": 0, "real": 1, "double": 1, "integer": 1, "unsigned-integer": 1, "complex": 2}
-_SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
+_SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian", "unsymmetric")
 _EXAMPLE = "%%MatrixMarket matrix coordinate pattern general"
 _BANNER = re.compile(r"(?i)%+\s*MatrixMarket\s+(matrix|vector)\b(.*)")
 _LATEST_BANNER_LINE = 1000
-_CHUNK = 1 << 18
+_COMMENT = re.compile(rb"%.*")
 
 
 class _Header(NamedTuple):
@@ -32,6 +35,11 @@ class _Header(NamedTuple):
     shape: tuple[int, int]
     entries: int  # lines in the body
     line: int  # the size line's number
+
+    @property
+    def columns(self) -> list[Column]:
+        indices: list[Column] = [] if self.is_array else ["index", "index"]
+        return indices + ["value"] * self.values
 
 
 def read_matrix_market(text: TextIO, reading: Reading) -> Mask:
@@ -51,8 +59,8 @@ def read_matrix_market(text: TextIO, reading: Reading) -> Mask:
 
 
 def _read_header(text: TextIO) -> _Header:
-    lines = ((number, line.strip()) for number, line in enumerate(iter(text.readline, ""), 1))
-    banner = next(filter(None, (_BANNER.match(line) for _, line in islice(lines, _LATEST_BANNER_LINE))), None)
+    stripped = ((number, line.strip()) for number, line in lines.numbered_lines(text))
+    banner = next(filter(None, (_BANNER.match(line) for _, line in islice(stripped, _LATEST_BANNER_LINE))), None)
     if not banner:
         raise InputError(f"it does not begin with a Matrix Market banner, such as `{_EXAMPLE}`")
     if banner[1].lower() == "vector":
@@ -63,11 +71,11 @@ def _read_header(text: TextIO) -> _Header:
             raise InputError(
                 f"the banner has {repr(word) if word else 'nothing'} in place of one of {', '.join(known)}"
             )
-    is_array = layout == "array"
+    is_array, symmetry = layout == "array", "general" if symmetry == "unsymmetric" else symmetry
     if is_array and field == "pattern":
         raise InputError("the banner says `array pattern`, but an array needs values")
 
-    number, line = next(((number, line) for number, line in lines if line and line[0] != "%"), (0, ""))
+    number, line = next(((number, line) for number, line in stripped if line and line[0] != "%"), (0, ""))
     if not number:
         raise InputError("the file is cut off: it ends before its size line")
     sizes = line.partition("%")[0].split()
@@ -80,7 +88,7 @@ def _read_header(text: TextIO) -> _Header:
     triangle = n * (n - 1 if symmetry == "skew-symmetric" else n + 1) // 2
     entries = count[0] if count else m * n if symmetry == "general" else triangle
     each = 8 * max(_FIELDS[field], 1) + (4 if is_array else 28 if symmetry == "general" else 56)
-    require_memory(24 * m + each * entries, f"a {m:,} x {n:,} matrix of {entries:,} entries (line {number})")
+    require_memory(ROW_BYTES * m + each * entries, f"a {m:,} x {n:,} matrix of {entries:,} entries (line {number})")
     return _Header(is_array, _FIELDS[field], symmetry, checked_shape((m, n)), entries, number)
 
 
@@ -102,36 +110,44 @@ class _Feed(io.RawIOBase):
         if size := self._chunk.readinto(buffer):
             return size
         try:
-            self._chunk = io.BytesIO(_without_plus_signs(next(self._chunks, "").encode()))
+            self._chunk = io.BytesIO(next(self._chunks, b""))
         except BaseException as error:  # it must not unwind through the parser's threads
             self.failure = error
         return self._chunk.readinto(buffer)
 
     @staticmethod
-    def _tidied(text: TextIO, header: _Header) -> Iterator[str]:
-        field = ("pattern", "real", "complex")[header.values]
-        yield f"%%MatrixMarket matrix {'array' if header.is_array else 'coordinate'} {field} general\n"
-        yield "%\n" * (header.line - 2) + (
-            f"{header.entries} 1\n" if header.is_array else f"{header.shape[0]} {header.shape[1]} {header.entries}\n"
+    def _tidied(text: TextIO, header: _Header) -> Iterator[bytes]:
+        field, (m, n) = ("pattern", "real", "complex")[header.values], header.shape
+        layout, sizes = (
+            ("array", f"{header.entries} 1") if header.is_array else ("coordinate", f"{m} {n} {header.entries}")
         )
-        while chunk := text.read(_CHUNK) + text.readline():
-            if "%" in chunk:
-                chunk = re.sub("%.*", "", chunk)
-            if "\0" in chunk:
-                raise InputError("the file holds NUL bytes: it is damaged, or was not completely written")
-            if "," in chunk:  # SciPy would read 0,5 as 0
-                raise InputError(
-                    "the entries hold a comma: put spaces between numbers, and write decimals with a point"
-                )
-            yield chunk if chunk.endswith("\n") else chunk + "\n"
+        yield f"%%MatrixMarket matrix {layout} {field} general\n{sizes}\n".encode()
+        for chunk in lines.chunks(text, header.line + 1, _COMMENT, b"%"):
+            yield _plain(chunk, header)
 
 
-def _without_plus_signs(chunk: bytes) -> bytes:
-    """SciPy refuses +1.5. It takes 1.5e+02, which is on every line of many files and too slow to remove."""
-    if b"+" not in chunk:
-        return chunk
-    codes = np.frombuffer(b" " + chunk, np.uint8)
-    return chunk.replace(b"+", b"") if ((codes[1:] == ord("+")) & (codes[:-1] <= ord(" "))).any() else chunk
+def _plain(chunk: Chunk, header: _Header) -> bytes:
+    """The same lines, with their numbers written so that SciPy reads all of each."""
+    if scan(chunk.content, header.columns, may_go_on=True):
+        return chunk.content
+    readers = [lines.read_index if column == "index" else lines.read_value for column in header.columns]
+    plain = []
+    for number, line in chunk.numbered_lines():
+        words = line.split()[: len(readers)]
+        try:
+            if 0 < len(words) < len(readers):
+                raise InputError("a number is missing")
+            plain.append(" ".join([str(read(word)) for read, word in zip(readers, words, strict=False)]) + "\n")
+        except InputError as error:
+            parts = [] if header.is_array else ["whole numbers for the row and the column"]
+            parts += ["a value", "an imaginary part"][: header.values]
+            cause = f"{error}; going by the banner, an entry is {', then '.join(parts)}"
+            if "," in line:
+                cause = "the entry holds a comma: put spaces between numbers, and write decimals with a point"
+            elif chunk.ends_file_midline and len(plain) == chunk.content.count(b"\n") - 1:
+                cause = f"the file is cut off in the middle of an entry, or {cause}"
+            raise InputError(f"line {number}, {line.strip()[:60]!r}: {cause}") from None
+    return "".join(plain).encode()
 
 
 def _parse_body(text: TextIO, header: _Header) -> Any:
@@ -141,7 +157,7 @@ def _parse_body(text: TextIO, header: _Header) -> Any:
         return np.zeros(0)
     feed = _Feed(text, header)
     try:
-        buffered = SimpleNamespace(read=io.BufferedReader(feed, _CHUNK).read)  # it reads 1 kB at a time
+        buffered = SimpleNamespace(read=io.BufferedReader(feed, 1 << 18).read)  # it reads 1 kB at a time
         parsed = mmread(buffered, spmatrix=False)
     except (ValueError, OverflowError) as error:
         raise feed.failure or InputError(_explain(str(error), text, header)) from None
@@ -156,25 +172,21 @@ def _explain(message: str, text: TextIO, header: _Header) -> str:
             f"the file is cut off: it has {header.entries - int(missing[1]):,} of the {header.entries:,} entries that "
             f"line {header.line} promises (the format has one entry on each line)"
         )
-    if not (place := re.match(r"Line (\d+)", message)) or not text.seekable():
+    if not (place := re.match(r"Line (\d+).*(Too many|out of)", message)):
         return message
+    number = int(place[1]) - 2 + header.line  # the feed's size line is its second
     if "Too many" in message:
-        diagonal = "; a skew-symmetric array has no diagonal" * (
-            header.is_array and header.symmetry == "skew-symmetric"
-        )
-        return f"line {place[1]} is one entry too many: line {header.line} promises {header.entries:,}{diagonal}"
-    text.seek(0)
-    line = next(islice(text, int(place[1]) - 1, None), "")
-    found = f"line {place[1]}, {line.strip()[:60]!r}"
-    if "out of" in message:
-        if any(re.fullmatch("0+", index) for index in line.split()[:2]):
-            return f"{found}: the indices seem to be zero-based, but Matrix Market counts rows and columns from 1"
-        return f"{found}: the entry lies outside the {header.shape[0]:,} x {header.shape[1]:,} matrix"
-    if not line.endswith("\n"):
-        return f"{found}: the file is cut off in the middle of an entry"
-    parts = ["whole numbers for the row and the column"] * (not header.is_array)
-    parts += ["a value", "an imaginary part"][: header.values]
-    return f"{found}: going by the banner, an entry is {', then '.join(parts)}"
+        cause = f"line {number} is one entry too many: line {header.line} promises {header.entries:,}"
+        is_skew_array = header.is_array and header.symmetry == "skew-symmetric"
+        return f"{cause}; a skew-symmetric array has no diagonal" if is_skew_array else cause
+    line = ""
+    if text.seekable():
+        text.seek(0)
+        line = next(islice(text, number - 1, None), "")
+    found = f"line {number}, {line.strip()[:60]!r}" if line else f"line {number}"
+    if any(lines.is_number(index) and not lines.read_value(index) for index in line.split()[:2]):
+        return f"{found}: the indices seem to be zero-based, but Matrix Market counts rows and columns from 1"
+    return f"{found}: the entry lies outside the {header.shape[0]:,} x {header.shape[1]:,} matrix"
 
 
 def _nonzeros(listed: NDArray[Any], header: _Header) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:

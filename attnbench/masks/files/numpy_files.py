@@ -21,17 +21,15 @@ def read_npy(path: str) -> Mask:
         return from_array(array)
 
 
-def read_npz(file: IO[bytes], reading: Reading) -> Mask:
+def read_npz(file: IO[bytes], archive: zipfile.ZipFile, reading: Reading) -> Mask:
     import scipy.sparse
 
+    if "format.npy" not in archive.namelist():
+        raise InputError(
+            "it holds no SciPy sparse matrix: save one with scipy.sparse.save_npz, or a boolean array with numpy.save"
+        )
+    require_memory(2 * sum(member.file_size for member in archive.infolist()), "unpacking it")
     with _as_damage("a SciPy sparse matrix"):
-        with zipfile.ZipFile(file) as archive:
-            if "format.npy" not in archive.namelist():
-                raise InputError(
-                    "it holds no SciPy sparse matrix: save one with scipy.sparse.save_npz, "
-                    "or a boolean array with numpy.save"
-                )
-            require_memory(2 * sum(member.file_size for member in archive.infolist()), "unpacking it")
         file.seek(0)
         matrix = scipy.sparse.load_npz(file)
     with stage("build"):
@@ -42,7 +40,5 @@ def read_npz(file: IO[bytes], reading: Reading) -> Mask:
 def _as_damage(expected: str) -> Iterator[None]:
     try:
         yield
-    except InputError:
-        raise
     except Exception as error:  # a damaged header makes these loaders raise a dozen different types
         raise InputError(f"the file is cut off or damaged, or is not {expected} ({error})") from None

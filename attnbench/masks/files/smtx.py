@@ -7,23 +7,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.errors import InputError
-from attnbench.masks.mask import Mask, checked_shape
+from attnbench.masks.files.lines import LONGEST_LINE, read_line
+from attnbench.masks.mask import ROW_BYTES, Mask, checked_shape
 from attnbench.memory import require_memory
 from attnbench.stages import stage
 
 _NUMBERS_AT_ONCE = 1 << 16
+_WIDEST_NUMBER = 16  # characters, with what follows it
 
 
 def read_smtx(text: TextIO) -> Mask:
-    lines = filter(None, map(str.strip, text))
-    first = next(lines, "")
+    first = _next_line(text, LONGEST_LINE)
     if not (sizes := re.fullmatch(r"[,\s]+".join(["([0-9]{1,30})"] * 3) + r"[,\s]*", first)):
         raise InputError(f"the first line should be `rows, cols, nnz`, not {first[:60]!r}")
     m, n, count = map(int, sizes.groups())
-    require_memory(40 * (m + count), f"a {m:,} x {n:,} matrix of {count:,} entries")
+    require_memory(ROW_BYTES * m + 40 * count, f"a {m:,} x {n:,} matrix of {count:,} entries")
     shape = checked_shape((m, n))
-    offsets = _numbers(next(lines, ""), m + 1, "row offsets")
-    keys = _numbers(" ".join(lines), count, "columns")
+    offsets = _numbers(_next_line(text, _room_for(m + 1)), m + 1, "row offsets")
+    columns = text.read(_room_for(count))
+    if text.read(1):
+        raise InputError(f"it goes on far beyond the {count:,} columns that its first line calls for")
+    keys = _numbers(columns.replace("\n", " "), count, "columns")
     if offsets[0] != 0 or offsets[-1] != count:
         raise InputError(f"the row offsets should go from 0 to {count}, not from {offsets[0]} to {offsets[-1]}")
     if len(back := np.flatnonzero(offsets[1:] < offsets[:-1])):
@@ -42,6 +46,15 @@ def write_smtx(mask: Mask, file: IO[bytes]) -> None:
         file.write(b"\n")
 
 
+def _room_for(numbers: int) -> int:
+    return LONGEST_LINE + _WIDEST_NUMBER * numbers
+
+
+def _next_line(text: TextIO, longest: int) -> str:
+    """The next that is not blank."""
+    return next(filter(None, map(str.strip, iter(lambda: read_line(text, longest), ""))), "")
+
+
 def _numbers(line: str, count: int, what: str) -> NDArray[Any]:
     line = line.replace(",", " ").strip()
     if line.encode().translate(None, b"0123456789 \t"):
@@ -49,6 +62,6 @@ def _numbers(line: str, count: int, what: str) -> NDArray[Any]:
         raise InputError(f"the {what} should be whole numbers from 0 up, not {word[:20]!r}")
     numbers = np.fromstring(line, np.int64, sep=" ")
     if len(numbers) != count:
-        cause = "; the file seems to be cut off" * (len(numbers) < count)
+        cause = "; the file seems to be cut off" if len(numbers) < count else ""
         raise InputError(f"there are {len(numbers):,} {what}, and the first line calls for {count:,}{cause}")
     return numbers

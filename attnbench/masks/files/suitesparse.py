@@ -7,7 +7,7 @@ from pathlib import Path
 from attnbench.errors import InputError, TooLargeError, naming
 from attnbench.folders import cache_folder
 from attnbench.masks.arrays import Reading
-from attnbench.masks.files.read import read_mask
+from attnbench.masks.files.read import read_mask, require_whole_archive
 from attnbench.masks.mask import Mask
 from attnbench.output_files import replacing
 from attnbench.stages import stage
@@ -18,14 +18,13 @@ _TIMEOUT_SECONDS = 30  # of silence, not for the whole transfer
 
 
 def load_suitesparse(source: str, reading: Reading) -> Mask:
-
     name = source[len(PREFIX) :].strip()
     with naming(source):
         if not re.fullmatch(r"\w[\w.+-]*/\w[\w.+-]*", name, re.ASCII):
             raise InputError("give the matrix's group and name, as in suitesparse:HB/bcsstk33")
         path = cache_folder() / "suitesparse" / f"{name}.tar.gz"
         url = f"{(os.environ.get('ATTNBENCH_SUITESPARSE_URL') or _DEFAULT_URL).rstrip('/')}/{name}.tar.gz"
-        if not path.exists():
+        if not os.path.exists(path):
             with stage("download"):
                 _download(url, path)
         try:
@@ -33,8 +32,8 @@ def load_suitesparse(source: str, reading: Reading) -> Mask:
         except TooLargeError:
             raise
         except InputError as error:
-            path.unlink(missing_ok=True)  # so that the next try downloads it again
-            raise InputError(f"the copy of {url} was discarded{str(error).removeprefix(str(path))}") from None
+            # It stays, since it may be the only copy, or merely out of this user's reach.
+            raise type(error)(f"{error}; once that file is deleted, it will be downloaded again") from None
 
 
 def _download(url: str, path: Path) -> None:
@@ -61,3 +60,8 @@ def _download(url: str, path: Path) -> None:
                 f"{url} cannot be reached ({type(error).__name__}): check the network, "
                 f"set ATTNBENCH_SUITESPARSE_URL to a mirror, or put the file at {path}"
             ) from None
+        file.flush()
+        try:
+            require_whole_archive(file.name)
+        except InputError as error:
+            raise InputError(f"the copy of {url} was discarded: {error}") from None

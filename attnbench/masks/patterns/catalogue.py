@@ -1,5 +1,6 @@
 """Every pattern by name, and what each key may hold. A pattern's keys are its function's parameters."""
 
+import inspect
 import re
 from collections.abc import Callable
 from functools import partial
@@ -11,24 +12,37 @@ from attnbench.masks.patterns import bands, blocks, documents, global_tokens, gr
 
 class Pattern(NamedTuple):
     build: Callable[..., Mask]
+    summary: str
+    example: str  # of its keys
     implied_n: Callable[..., int | None] = lambda **keys: None
+
+    @property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Its keys, but for n and m."""
+        return dict(list(inspect.signature(self.build).parameters.items())[1:])
 
 
 PATTERNS = {
-    "dense": Pattern(bands.dense),
-    "causal": Pattern(bands.causal),
-    "window": Pattern(bands.window),
-    "dilated": Pattern(bands.dilated),
-    "prefix": Pattern(bands.prefix),
-    "global": Pattern(global_tokens.global_tokens),
-    "longformer": Pattern(global_tokens.longformer),
-    "random": Pattern(scattered.random),
-    "powerlaw": Pattern(scattered.powerlaw),
-    "block": Pattern(blocks.block),
-    "bigbird": Pattern(blocks.bigbird),
-    "documents": Pattern(documents.documents, documents.total_length),
-    "neighborhood": Pattern(grids.neighborhood, partial(grids.points, ("height", "width"))),
-    "stencil": Pattern(grids.stencil, partial(grids.points, ("depth", "height", "width"))),
+    "dense": Pattern(bands.dense, "every pair", "n=1024"),
+    "causal": Pattern(bands.causal, "no later key", "n=1024"),
+    "window": Pattern(bands.window, "a band along the diagonal", "n=8192,radius=128"),
+    "dilated": Pattern(bands.dilated, "a band with gaps", "n=4096,radius=256,dilation=4"),
+    "prefix": Pattern(bands.prefix, "causal, after a prefix that all see", "n=1024,length=256"),
+    "global": Pattern(global_tokens.global_tokens, "a few tokens see all, and are seen by all", "n=4096,count=16"),
+    "longformer": Pattern(global_tokens.longformer, "a window and global tokens", "n=4096,radius=256"),
+    "random": Pattern(scattered.random, "entries drawn at random", "n=4096,density=0.01"),
+    "powerlaw": Pattern(scattered.powerlaw, "a random graph with hubs", "n=65536,degree=16"),
+    "block": Pattern(blocks.block, "blocks on the diagonal, or drawn at random", "n=4096,size=64"),
+    "bigbird": Pattern(blocks.bigbird, "a window, global and random blocks", "n=4096"),
+    "documents": Pattern(
+        documents.documents, "documents packed into one sequence", "lengths=100/250/50", documents.total_length
+    ),
+    "neighborhood": Pattern(
+        grids.neighborhood, "neighbours on a 2-D grid", "side=96,radius=6", partial(grids.points, ("height", "width"))
+    ),
+    "stencil": Pattern(
+        grids.stencil, "neighbours on a 3-D grid", "side=64", partial(grids.points, ("depth", "height", "width"))
+    ),
 }
 
 

@@ -1,7 +1,6 @@
 """From the text of a pattern to its mask."""
 
 import ast
-import inspect
 import operator
 import os
 import re
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from attnbench.errors import InputError, naming
-from attnbench.masks.mask import Mask, checked_shape
+from attnbench.masks.mask import ROW_BYTES, Mask, checked_shape
 from attnbench.masks.patterns.catalogue import KINDS, PATTERNS
 from attnbench.masks.patterns.frame import Frame
 from attnbench.masks.place import Place
@@ -95,7 +94,7 @@ def _term(text: str) -> _Term:
             raise InputError(f"a colon goes between a pattern's name and its keys, as in causal:n=1024, not {text!r}")
         raise InputError(f"there is no pattern named {name!r}{_hint(name, PATTERNS, 'the patterns are')}")
     pattern = PATTERNS[name]
-    parameters = dict(list(inspect.signature(pattern.build).parameters.items())[1:])
+    parameters = pattern.parameters
     with naming(name):
         written = {key.lower(): value for key, value in _split_keys(rest).items()}
         known = ["n", "m", *parameters]
@@ -142,7 +141,7 @@ def _frame(terms: list[_Term], shape: tuple[int, int] | None) -> Frame:
     elif sizes or shape is None:
         raise InputError(f"the size is missing: give n=, as in {terms[0].name}:n=1024")
     frame = Frame(*checked_shape(shape))
-    require_memory(96 * frame.m + 16 * frame.n, f"a {frame.m:,} x {frame.n:,} mask")
+    require_memory(ROW_BYTES * frame.m + 16 * frame.n, f"a {frame.m:,} x {frame.n:,} mask")
     return frame
 
 

@@ -1,4 +1,4 @@
-"""The figures that describe a mask."""
+"""The numbers that describe a mask."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from attnbench.masks.mask import Mask
 
 
-def mask_figures(mask: Mask) -> dict[str, Any]:
+def summarise(mask: Mask) -> dict[str, Any]:
     m, n = mask.shape
     return {
         "mask": mask.label,
@@ -17,8 +17,8 @@ def mask_figures(mask: Mask) -> dict[str, Any]:
         "nnz": mask.nnz,
         "sparsity": 1 - mask.nnz / (m * n),
         "runs": len(mask.starts),
-        "row_degrees": _spread(mask.degrees),
-        "key_degrees": _spread(mask.key_degrees),
+        "row_degrees": _statistics(mask.degrees),
+        "key_degrees": _statistics(mask.key_degrees),
         "empty_rows": m - int(np.count_nonzero(mask.degrees)),
         "unused_keys": n - int(np.count_nonzero(mask.key_degrees)),
         "stored_zeros": mask.stored_zeros,
@@ -26,7 +26,7 @@ def mask_figures(mask: Mask) -> dict[str, Any]:
     }
 
 
-def _spread(degrees: NDArray[np.int64]) -> dict[str, float]:
+def _statistics(degrees: NDArray[np.int64]) -> dict[str, float]:
     return {
         "min": int(degrees.min()),
         "median": float(np.median(degrees)),
