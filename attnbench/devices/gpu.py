@@ -1,7 +1,6 @@
 """An NVIDIA GPU, through CuPy, and its timer."""
 
 from collections.abc import Callable
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -30,10 +29,10 @@ class GpuDevice(Device):
         return self._gpu.upload(array, "a tensor")
 
     def download(self, array: Any) -> NDArray[Any]:
-        return self.xp.asnumpy(array)
+        return self._gpu.download(array)
 
     def synchronise(self) -> None:
-        self.xp.cuda.runtime.deviceSynchronize()
+        self._gpu.synchronise()
 
     def require_memory(self, size: float, what: str) -> None:
         self._gpu.require_memory(size, what)
@@ -43,23 +42,11 @@ class GpuDevice(Device):
         return Stopwatch(timer.sample, timer.replay)
 
     def describe(self) -> dict[str, str]:
-        runtime = self.xp.cuda.runtime
-        supported = f"CUDA {_version(runtime.driverGetVersion())}"
         return {
             "device": self._gpu.specs.name,
-            "driver": f"{release} ({supported})" if (release := _driver_release()) else supported,
+            "driver": self._gpu.specs.driver,
             "cuda": "{}.{}".format(*self.xp.cuda.nvrtc.getVersion()),  # the release that compiles the kernels
         }
-
-
-def _version(number: int) -> str:
-    return f"{number // 1000}.{number % 1000 // 10}"
-
-
-def _driver_release() -> str | None:
-    """The number that `nvidia-smi` shows. Linux publishes it; WSL and some containers do not."""
-    version = Path("/sys/module/nvidia/version")
-    return version.read_text().strip() if version.exists() else None
 
 
 def _as_graph(gpu: Gpu, call: Callable[[], Any]) -> Callable[[], Any]:
@@ -89,7 +76,7 @@ class _Timer:
 
     def __init__(self, gpu: Gpu, call: Callable[[], Any], cache: str) -> None:
         self._gpu, self._cuda, self._call = gpu, gpu.xp.cuda, call
-        self._spin, self._hold_seconds = gpu.compile(HOLD.source, HOLD.name, HOLD.options), _FIRST_HOLD
+        self._spin, self._hold_seconds = gpu.load(HOLD).function, _FIRST_HOLD
         self._start, self._stop = self._cuda.Event(), self._cuda.Event()
         self._filler = None
         if cache == "cold":

@@ -11,7 +11,7 @@ from attnbench.devices.device import Device
 from attnbench.errors import InputError
 from attnbench.folders import cache_folder
 from attnbench.kernels.protocol import Prepared
-from attnbench.masks.files.write import replacing
+from attnbench.output_files import replacing
 from attnbench.problem.dtypes import DTYPES
 
 _GPU_SAMPLES = 8
@@ -77,6 +77,5 @@ def kept_peaks() -> list[Peaks]:
 
 def keep_peaks(measured: list[Peaks]) -> None:
     latest = {(peaks.device, peaks.threads): peaks for peaks in (*kept_peaks(), *measured)}
-    (path := kept_peaks_file()).parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
+    with replacing(kept_peaks_file()) as file:
         file.write(json.dumps({"peaks": [peaks.model_dump() for peaks in latest.values()]}).encode())

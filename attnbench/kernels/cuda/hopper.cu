@@ -16,31 +16,34 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) hopper(const Opera
   const Walk walk = load(&plan.jobs[blockIdx.x].walk);
   const Place place = load(&plan.jobs[blockIdx.x].place);
   const u32 base = shared_base();
-  const KeySource k(operands.k, place.batch, place.head / operands.group);
-  const Source<VALUE_DIM, V_PANELS * 128> v(operands.v, place.batch, place.head / operands.group);
+  const KeySource k(operands.keys_of(place.batch, place.head));
+  const Source<VALUE_DIM, V_PANELS * 128> v(operands.values_of(place.batch, place.head));
   KeyReader reader(plan, walk.first);
   u32 next_keep = 0;
+  int next_listed_at = 0;
   auto stage_of = [&](int tile) { return base + (tile & 1) * STAGE; };
   auto gather = [&](int tile) {
     k.gather(stage_of(tile), reader.keys);
     v.gather(stage_of(tile) + K_TILE, reader.keys);
+    next_listed_at = reader.listed_at;
     reader.read(plan, tile + 1);
     next_keep = read_bitmap(plan, walk, tile, threadIdx.x / 32);
   };
 
   // Q stays in shared memory: held in registers across the loop, ptxas 13.0 overwrote it with P at d = 64.
-  gather_queries(base + 2 * STAGE, operands, plan, place);
+  gather_window(base + 2 * STAGE, KeySource(operands.q.head(place.batch, place.head)), plan, place);
   // The shuffle shows the compiler that a warp agrees, so the descriptors stay out of the threads' own registers.
   const u64 query = descriptor(base + 2 * STAGE + __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0) * 64 * 128);
   if (walk.first < walk.end) gather(walk.first);
 
-  Strip<V_PANELS * 64> strip;
+  Strip<V_PANELS * 64> strips[1], &strip = strips[0];
   auto pin_output = [&] {
 #pragma unroll
     for (int panel = 0; panel < V_PANELS; panel++) pin(strip.out + 32 * panel);
   };
   for (int tile = walk.first; tile < walk.end; tile++) {
     const u32 keep = next_keep;
+    const int* listed = plan.keys + next_listed_at;
     const u64 stage = descriptor(stage_of(tile));
     wait_for_copies();
     publish_to_wgmma();
@@ -59,10 +62,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) hopper(const Opera
 
     Words<16> p[STEP / 16];
     float shrink[2];
-    strip.mask(s, keep);
+    apply_terms(s, operands, plan, place, threadIdx.x / 32, listed);
+    mask(s, keep);
     strip.weigh(s, operands.scale, shrink);
     strip.rescale(shrink);
-    strip.narrow(s, p);
+    narrow<KIND>(s, p);
 
     pin_output();
     wgmma_begin();
@@ -76,5 +80,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) hopper(const Opera
     pin_output();
   }
   wait_for_copies();  // a window with no keys has not waited for Q
-  strip.finish(operands, plan, threadIdx.x / 32);
+  finish(strips, operands, plan, threadIdx.x / 32);
 }

@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 _FOLDER = Path(__file__).parent
+# Those of --use_fast_math, less its tanh: that has 11 bits, too few for a soft cap.
+_OPTIONS = "--std=c++17", "--ftz=true", "--prec-div=false", "--fmad=true"
+
+Constants = tuple[tuple[str, int | str], ...]
 
 
 class Program(NamedTuple):
     name: str  # of the kernel, and of its file
-    constants: tuple[tuple[str, int | str], ...] = ()
+    constants: Constants = ()
     threads: int = 128
     shared: int = 0  # bytes of dynamic shared memory
 
@@ -18,18 +22,20 @@ class Program(NamedTuple):
     def source(self) -> str:
         return _source(self.name, self.constants)
 
-    @property
-    def options(self) -> tuple[str, ...]:
-        # CuPy adds its own -arch after ours, and NVRTC takes the first.
-        return ("-arch=sm_90a",) * (self.name == "hopper") + ("--use_fast_math",)
+    def options(self, architecture: int) -> tuple[str, ...]:
+        suffix = "a" if self.name == "hopper" else ""  # wgmma is not carried forward to later GPUs
+        return f"-arch=sm_{architecture}{suffix}", *_OPTIONS
 
 
 @cache
-def _source(name: str, constants: tuple[tuple[str, int | str], ...]) -> str:
-    return "".join(f"#define {key} {value}\n" for key, value in constants) + _with_headers(f"{name}.cu")
+def _source(name: str, constants: Constants) -> str:
+    return "".join(f"#define {key} {value}\n" for key, value in constants) + _with_headers(f"{name}.cu", set())
 
 
-def _with_headers(file: str) -> str:
-    """Headers are pasted in because CuPy's disk cache would not notice a change in one."""
+def _with_headers(file: str, pasted: set[str]) -> str:
+    """Each header is pasted in once, so that the text alone says what the binary is made from."""
+    if file in pasted:
+        return ""
+    pasted.add(file)
     text = (_FOLDER / file).read_text()
-    return re.sub(r'^#include "(.+)"$', lambda found: _with_headers(found[1]), text, flags=re.MULTILINE)
+    return re.sub(r'^#include "(.+)"$', lambda found: _with_headers(found[1], pasted), text, flags=re.MULTILINE)

@@ -39,6 +39,12 @@ DEVICE void store_global(void* to, const Words<BYTES>& x) {
   else *static_cast<unsigned char*>(to) = x.at[0];
 }
 
+// The order of two additions to one address is not fixed, so a launch may make only one.
+template <class Value>
+DEVICE void add_to_global(Value* to, Value x) {
+  atomicAdd(to, x);
+}
+
 // `base + index * stride` in one instruction. Left to itself the compiler takes five, and more registers.
 DEVICE const char* step_address(const char* base, int index, int stride) {
   asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(index), "r"(stride));
@@ -146,11 +152,15 @@ DEVICE u32 narrow_pair(float low, float high) {
   return pair;
 }
 
-// `sum` plus the dot product of four bytes with four. Those of b are signed.
-template <bool SIGNED_A>
+// Each of two fp16 numbers in a word, less another.
+DEVICE u32 subtract_fp16_pair(u32 a, u32 b) {
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// `sum` plus the dot product of four signed bytes with four.
 DEVICE int dot_bytes(u32 a, u32 b, int sum) {
-  if constexpr (SIGNED_A) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
-  else asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;
 }
 
@@ -171,11 +181,7 @@ DEVICE void mma(float* c, const Words<16>& a, u32 b0, u32 b1) {
   else MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
 }
 
-template <bool SIGNED_A>
-DEVICE void mma_bytes(int* c, const Words<16>& a, u32 b0, u32 b1) {
-  if constexpr (SIGNED_A) MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
-  else MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
-}
+DEVICE void mma_bytes(int* c, const Words<16>& a, u32 b0, u32 b1) { MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r"); }
 
 // Hopper's tensor cores, four warps at a time: c (64 x 64) += A (64 x 16) B. Each warp holds 16 rows of c as eight
 // `mma` accumulators. The order is wgmma_begin, products, wgmma_commit, wgmma_finish, pin; until then c and the

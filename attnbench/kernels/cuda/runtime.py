@@ -1,9 +1,13 @@
 """The GPU as kernels use it: memory, compiling and launching, through CuPy."""
 
+import gc
+import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import sys
+import tempfile
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -11,6 +15,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from attnbench.errors import InputError, TooLargeError
+from attnbench.kernels.cuda.binaries import binary_of
+from attnbench.kernels.cuda.program import Program
 from attnbench.memory import format_bytes
 from attnbench.stages import stage
 
@@ -24,6 +30,12 @@ class Specs(NamedTuple):
     processors: int
     shared_bytes: int  # the most that one block can have
     l2_bytes: int
+    driver: str
+
+
+class Loaded(NamedTuple):
+    function: Any
+    digest: str  # of its binary
 
 
 class Gpu:
@@ -32,6 +44,8 @@ class Gpu:
     def __init__(self, xp: ModuleType, index: int, specs: Specs) -> None:
         self.xp, self.index, self.specs = xp, index, specs
         self._functions: dict[tuple[str, str, tuple[str, ...]], Any] = {}
+        self._programs: dict[Program, Loaded] = {}
+        self.faults: dict[Hashable, str] = {}  # what each variant's self-check found; empty if it passed
 
     def free_memory(self) -> int:
         """Blocks that CuPy's pool holds and does not use count as free, and a limit on the pool is respected."""
@@ -39,7 +53,16 @@ class Gpu:
         free = self.xp.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
         return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
 
+    def release_cached_memory(self) -> None:
+        """CuPy and PyTorch each keep what they have freed, where the other cannot use it."""
+        gc.collect()
+        self.xp.get_default_memory_pool().free_all_blocks()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
+
     def require_memory(self, size: float, what: str) -> None:
+        if size > self.free_memory():
+            self.release_cached_memory()
         if size > self.free_memory():
             raise self._too_large(size, what)
 
@@ -47,21 +70,28 @@ class Gpu:
         free = format_bytes(self.free_memory())
         return TooLargeError(f"{what} needs {format_bytes(size)} of GPU memory, and {free} is available")
 
-    @contextmanager
-    def _allocating(self, size: int, what: str) -> Iterator[None]:
+    def _allocate(self, make: Callable[[], Any], size: int, what: str) -> Any:
         try:
-            yield
-        except MemoryError as error:  # CuPy's OutOfMemoryError is one
+            return make()
+        except MemoryError:  # CuPy's OutOfMemoryError is one
+            self.release_cached_memory()
+        try:
+            return make()
+        except MemoryError as error:
             raise self._too_large(size, what) from error
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike, what: str = "an array") -> Any:
-        with self._allocating(math.prod(shape) * np.dtype(dtype).itemsize, what):
-            return self.xp.empty(shape, dtype)
+        return self._allocate(partial(self.xp.empty, shape, dtype), math.prod(shape) * np.dtype(dtype).itemsize, what)
 
     def upload(self, array: NDArray[Any], what: str = "an array") -> Any:
         """A contiguous copy that is complete on return, so that any stream may read it."""
-        with self._allocating(array.nbytes, what):
-            return self.xp.asarray(array, order="C", blocking=True)
+        return self._allocate(partial(self.xp.asarray, array, order="C", blocking=True), array.nbytes, what)
+
+    def download(self, array: Any) -> NDArray[Any]:
+        return self.xp.asnumpy(array)
+
+    def synchronise(self) -> None:
+        self.xp.cuda.runtime.deviceSynchronize()
 
     def address(self, array: Any) -> int:
         """Where an array starts, for a struct that is passed to a kernel. The caller keeps the array alive."""
@@ -72,8 +102,22 @@ class Gpu:
             )
         return array.data.ptr
 
+    def load(self, program: Program) -> Loaded:
+        """One of our own kernels."""
+        if program not in self._programs:
+            with stage("compile"):
+                self._programs[program] = self._load(program)
+        return self._programs[program]
+
+    def _load(self, program: Program) -> Loaded:
+        binary = binary_of(self.xp.cuda.nvrtc, program, self.specs.capability)
+        digest = hashlib.sha256(binary).hexdigest()
+        with tempfile.TemporaryDirectory() as folder:  # CuPy loads binaries only from files, and knows them by path
+            (file := Path(folder) / f"{digest}.cubin").write_bytes(binary)
+            return Loaded(self.xp.RawModule(path=str(file)).get_function(program.name), digest)
+
     def compile(self, source: str, name: str, options: tuple[str, ...] = ()) -> Any:
-        """The `extern "C"` kernel `name`. CuPy caches the binary on disk by `source`, but not by what it includes."""
+        """A user's `extern "C"` kernel. CuPy caches the binary on disk by `source`, but not by what it includes."""
         key = source, name, options
         if key not in self._functions:
             with stage("compile"):
@@ -144,5 +188,12 @@ def _open(cupy: ModuleType, index: int) -> Gpu:
         processors=found["multiProcessorCount"],
         shared_bytes=found["sharedMemPerBlockOptin"],
         l2_bytes=found["l2CacheSize"],
+        driver=_driver(cupy.cuda.runtime.driverGetVersion()),
     )
     return Gpu(cupy, index, specs)
+
+
+def _driver(cuda_version: int) -> str:
+    """With the release that `nvidia-smi` shows. Linux publishes it; WSL and some containers do not."""
+    supported, release = f"CUDA {cuda_version // 1000}.{cuda_version % 1000 // 10}", Path("/sys/module/nvidia/version")
+    return f"{release.read_text().strip()} ({supported})" if release.exists() else supported

@@ -1,14 +1,14 @@
 """The plan of `cuda-tile` and `cuda-hopper`: the tiles of every mask and padding, and a job for each block."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnbench.kernels.cuda.operands import list_cuts
+from attnbench.kernels.cuda.key_tiles import TILE_KEYS, cut_tiles
+from attnbench.kernels.cuda.plan_tables import Table, cached_plan, kept_keys, list_cuts
 from attnbench.kernels.cuda.runtime import Gpu
-from attnbench.kernels.cuda.shares import Table, find_shares
-from attnbench.kernels.cuda.tiling import TILE_KEYS, cut_tiles
 from attnbench.kernels.plan.pieces import cut
 from attnbench.kernels.plan.windows import plan_windows
 from attnbench.memory import require_memory
@@ -29,21 +29,26 @@ class TilePlan(NamedTuple):
     fill: float  # the entries over the places in all tiles
 
 
-def plan_tiles(gpu: Gpu, problem: Problem, height: int) -> TilePlan:
+def plan_tiles(gpu: Gpu, problem: Problem, height: int, longest: int | None = None) -> TilePlan:
+    """A window of more than `longest` tiles is cut into several jobs."""
+    return cached_plan(gpu, problem, ("tiles", height, longest), partial(_build, gpu, problem, height, longest))
+
+
+def _build(gpu: Gpu, problem: Problem, height: int, longest: int | None) -> TilePlan:
     rows, starts, keys, bitmaps = Table(), Table(), Table(), Table()
     windows = {mask: plan_windows(mask, height) for mask in problem.distinct_masks}
     first_windows = {mask: rows.add(plan.rows) for mask, plan in windows.items()}
-    shares = [(share, cut_tiles(windows[share.mask], share)) for share in find_shares(problem)]
-    total = sum(len(share.items) * len(share.heads) * len(tiles.starts) for share, tiles in shares)
+    groups = [(x, cut_tiles(windows[x.mask], kept_keys(x), x.mask.label)) for x in problem.head_groups]
+    total = sum(len(group.items) * len(group.heads) * len(tiles.starts) for group, tiles in groups)
     # A window is cut only if it would otherwise still be running when the rest of the GPU has finished.
-    longest = max(_SHORTEST_CUT, -(-total // (2 * gpu.specs.processors)))
+    longest = longest or max(_SHORTEST_CUT, -(-total // (2 * gpu.specs.processors)))
 
     jobs, cuts, slots = [], [], 0
-    for share, tiles in shares:
+    for group, tiles in groups:
         first_tiles = starts.add(tiles.starts + keys.add(tiles.keys)) + _before(tiles.counts)
         first_bitmaps = bitmaps.add(tiles.bitmaps) + _before(tiles.masked)
         window, first, length, counts = cut(tiles.counts, longest)
-        item, head = np.reshape(share.items, (-1, 1, 1)), np.reshape(share.heads, (1, -1, 1))
+        item, head = np.reshape(group.items, (-1, 1, 1)), np.reshape(group.heads, (1, -1, 1))
         is_cut, cut_windows = counts[window] > 1, np.flatnonzero(counts > 1)
         unit_slots, units = height * int(is_cut.sum()), item.size * head.size
         first_slots = slots + unit_slots * np.arange(units).reshape(item.size, head.size, 1)
@@ -55,11 +60,11 @@ def plan_tiles(gpu: Gpu, problem: Problem, height: int) -> TilePlan:
         found["end"] = found["first"] + length
         found["masked_end"] = (first_tiles + tiles.masked)[window]
         found["bitmap_offset"] = (first_bitmaps - first_tiles)[window]
-        found["window"], found["batch"], found["head"] = first_windows[share.mask] + window, item, head
+        found["window"], found["batch"], found["head"] = first_windows[group.mask] + window, item, head
         found["slot"] = np.where(is_cut, first_slots + height * _before(is_cut), -1)
         jobs.append(found.take(np.argsort(-length, kind="stable"), axis=2).ravel())
 
-        pieces, cut_rows = counts[cut_windows], windows[share.mask].rows[cut_windows].ravel()
+        pieces, cut_rows = counts[cut_windows], windows[group.mask].rows[cut_windows].ravel()
         row_slots = (height * _before(pieces)[:, None] + np.arange(height)).ravel()
         cuts.append(list_cuts(item, head, cut_rows, np.repeat(pieces, height), first_slots + row_slots, height))
 

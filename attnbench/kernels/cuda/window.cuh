@@ -1,7 +1,5 @@
 // How a block of either tensor-core kernel walks its window: the job, its tiles of 64 keys, and the copies into
 // shared memory. Needs HEIGHT (rows in a window), THREADS and STEP (keys in shared memory at a time).
-#ifndef ATTNBENCH_WINDOW_CUH
-#define ATTNBENCH_WINDOW_CUH
 #include "operands.cuh"
 
 constexpr int TILE_KEYS = 64, STEPS_IN_TILE = TILE_KEYS / STEP;
@@ -29,6 +27,13 @@ struct Plan {
   const u32* bitmaps;  // for each masked tile, for each 16 rows, a word for each lane
 };
 
+// The row in one lane of a window, or -1.
+DEVICE int row_of(const Plan& plan, const Place& place, int lane) {
+  return load(plan.rows + i64(place.window) * HEIGHT + lane);
+}
+
+DEVICE i64 slot_of(const Place& place, int lane) { return place.slot < 0 ? -1 : place.slot + lane; }
+
 // A matrix in shared memory is a series of panels, each 128 bytes of every row. Chunk c (16 bytes) of row r lies at
 // chunk c ^ (r % 8), which is wgmma's 128-byte swizzle and leaves ldmatrix no bank conflict.
 __device__ constexpr int matrix_bytes(int rows, int row_bytes) { return rows * round_up(row_bytes, 128); }
@@ -46,8 +51,7 @@ struct Source {
   const char* mine;  // this thread's chunk of row 0
   int stride;        // a tensor whose stride needs more bits is copied first
 
-  DEVICE Source(const Tensor& tensor, int batch, int head)
-      : mine(tensor.row(batch, head, 0) + threadIdx.x % 8 * 16), stride(tensor.row_stride) {}
+  DEVICE explicit Source(const Head& head) : mine(head.first + threadIdx.x % 8 * 16), stride(head.stride) {}
 
   // Start to copy into the matrix at `to`. Its row `p * PASS_ROWS + threadIdx.x / 8` is the tensor's row index[p].
   template <int PASSES>
@@ -73,37 +77,69 @@ struct Source {
 constexpr int K_BYTES = round_up(HEAD_DIM * ITEM, 32), K_STEPS = K_BYTES / 32;
 using KeySource = Source<HEAD_DIM, K_BYTES>;
 
-DEVICE void gather_queries(u32 to, const Operands& operands, const Plan& plan, const Place& place) {
+// Start to copy the window's own rows of a tensor.
+template <class AnySource>
+DEVICE void gather_window(u32 to, const AnySource& source, const Plan& plan, const Place& place) {
   int rows[HEIGHT / PASS_ROWS];
 #pragma unroll
-  for (int p = 0; p < HEIGHT / PASS_ROWS; p++)
-    rows[p] = max(load(plan.rows + i64(place.window) * HEIGHT + p * PASS_ROWS + threadIdx.x / 8), 0);
-  KeySource(operands.q, place.batch, place.head).gather(to, rows);
+  for (int p = 0; p < HEIGHT / PASS_ROWS; p++) rows[p] = max(row_of(plan, place, p * PASS_ROWS + threadIdx.x / 8), 0);
+  source.gather(to, rows);
 }
 
 // The keys that this thread copies at one step. Where the next step's keys are listed is read a step early, so that
 // neither load is waited for.
 struct KeyReader {
-  int keys[STEP / PASS_ROWS], start;
+  int keys[STEP / PASS_ROWS];
+  int listed_at;  // the place in `Plan::keys` of the step that was read last
+  int start;      // of the next step's tile
 
   DEVICE KeyReader(const Plan& plan, int step) : start(load(plan.starts + step / STEPS_IN_TILE)) { read(plan, step); }
 
   // Steps must come in order.
   DEVICE void read(const Plan& plan, u32 step) {
-    const int* listed = plan.keys + (start + step % STEPS_IN_TILE * STEP + threadIdx.x / 8);
+    listed_at = start + step % STEPS_IN_TILE * STEP;
+    const int* listed = plan.keys + (listed_at + threadIdx.x / 8);
 #pragma unroll
     for (int p = 0; p < STEP / PASS_ROWS; p++) keys[p] = load_ahead(listed + p * PASS_ROWS);
     start = load_ahead(plan.starts + (step + 1) / STEPS_IN_TILE);
   }
 };
 
-// This thread's bits for one step of the window's rows 16 * strip onwards; see `Strip::mask`.
+DEVICE const u32* bitmap_of(const Plan& plan, const Walk& walk, int tile) {
+  return plan.bitmaps + i64(tile + walk.bitmap_offset) * (HEIGHT * 2);
+}
+
+// This thread's bits for one step of the window's rows 16 * strip onwards; see `is_kept`.
 DEVICE u32 read_bitmap(const Plan& plan, const Walk& walk, u32 step, int strip) {
   const int tile = step / STEPS_IN_TILE;
   if (tile >= walk.masked_end) return ~0u;
-  const u32 word =
-      load_ahead(plan.bitmaps + i64(tile + walk.bitmap_offset) * (HEIGHT * 2) + (strip * 32 + threadIdx.x % 32));
+  const u32 word = load_ahead(bitmap_of(plan, walk, tile) + (strip * 32 + threadIdx.x % 32));
   return word >> step % STEPS_IN_TILE * (STEP / 4);
 }
 
-#endif
+// A warp's scores for 16 rows at one step. Lane 4g + t holds rows g + 8h for h = 0, 1. Its score 4j + 2h + i is for
+// key 8j + 2t + i, and bit 16h + 2j + i of its bitmap keeps that score.
+using Scores = float[STEP / 2];
+constexpr u32 STEP_BITS = ((1u << STEP / 4) - 1) * 0x10001;
+
+DEVICE bool is_kept(u32 keep, int score) { return keep >> (score / 2 % 2 * 16 + score / 4 * 2 + score % 2) & 1; }
+DEVICE int lane_in_window(int strip, int h) { return strip * 16 + h * 8 + threadIdx.x % 32 / 4; }
+
+// Call `visit(score, h, key)` for each of this lane's scores, at a step whose keys are listed from `listed` on.
+template <class Visit>
+DEVICE void for_each_score(const int* listed, Visit visit) {
+  listed += threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int c = 0; c < STEP / 4; c++) {
+    const int key = load(listed + c / 2 * 8 + c % 2);
+#pragma unroll
+    for (int h = 0; h < 2; h++) visit(c / 2 * 4 + 2 * h + c % 2, h, key);
+  }
+}
+
+// Scores as 16-bit operands, one for each 16 keys.
+template <Kind NARROW>
+DEVICE void narrow(const Scores& s, Words<16>* operands) {
+#pragma unroll
+  for (int w = 0; w < STEP / 4; w++) operands[w / 4].at[w % 4] = narrow_pair<NARROW>(s[2 * w], s[2 * w + 1]);
+}

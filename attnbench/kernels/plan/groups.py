@@ -9,19 +9,24 @@ from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
 
 FEW_ROWS = 32  # with more, a head fills its windows alone
+_FOLDABLE_FEATURES = {"softcap", "lse"}  # the others tell heads or rows apart
 
 
-def fold_groups(problem: Problem, tensors: Tensors) -> tuple[Problem, Tensors]:
-    """An equal problem on the same memory that reads each key once for the group, or the same one if there is none."""
+def folded_problem(problem: Problem) -> Problem | None:
+    """An equal problem that reads each key once for the group, if there is one."""
     m, group, mask = problem.m, problem.group, problem.masks[0]
-    if group == 1 or m >= FEW_ROWS or len(problem.masks) > 1:
-        return problem, tensors
-    if m > 1 and any(x.strides[1] != m * x.strides[2] for x in (tensors.q, tensors.out)):
-        return problem, tensors  # reshape would copy
+    if group == 1 or m >= FEW_ROWS or len(problem.masks) > 1 or not _FOLDABLE_FEATURES.issuperset(problem.features):
+        return None
+    repeated = mask.cached_plan(("repeated", group), lambda: mask.take_rows(np.tile(np.arange(m), group)))
+    return replace(problem, masks=(repeated,), heads=problem.kv_heads)
+
+
+def folded_tensors(problem: Problem, tensors: Tensors) -> Tensors | None:
+    """The same memory in the shapes of `folded_problem(problem)`, unless its strides forbid that."""
+    if problem.m > 1 and any(x.strides[1] != problem.m * x.strides[2] for x in (tensors.q, tensors.out)):
+        return None
 
     def fold(x: Any) -> Any:
-        return x.reshape(problem.batch, problem.kv_heads, group * m, x.shape[3])
+        return None if x is None else x.reshape(problem.batch, problem.kv_heads, -1, *x.shape[3:])
 
-    repeated = mask.cached(("repeated", group), lambda: mask.take_rows(np.tile(np.arange(m), group)))
-    folded = replace(tensors, q=fold(tensors.q), out=fold(tensors.out))
-    return replace(problem, masks=(repeated,), heads=problem.kv_heads), folded
+    return replace(tensors, q=fold(tensors.q), out=fold(tensors.out), lse=fold(tensors.lse))

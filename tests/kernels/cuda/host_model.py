@@ -8,12 +8,13 @@ Inside the block `current_gpu()` is the model, so the product's own planning and
 
 import ctypes
 import hashlib
+import platform
 import re
 import shutil
 import subprocess
 import tempfile
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,13 +24,17 @@ import numpy as np
 import pytest
 from numpy.lib.array_utils import byte_bounds
 
-from attnbench.kernels.cuda import runtime
+from attnbench.kernels.cuda import runtime, self_check
 from attnbench.memory import aligned_empty
 
 MODEL = Path(__file__).parent / "model"
 SOURCES = Path(runtime.__file__).parent
-H100 = runtime.Specs("a model of an H100", (9, 0), 132, 232448, 50 << 20)
+H100 = runtime.Specs("a model of an H100", (9, 0), 132, 232448, 50 << 20, "no driver")
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700", "-fno-strict-aliasing", "-w"]
+# NVRTC fuses a product with the sum that follows it. GCC does only when it optimises, and for a CPU that has FMA.
+_FUSING = ["-O1", "-fexpensive-optimizations", "-ffp-contract=fast"]
+if platform.machine() == "x86_64":
+    _FUSING += ["-march=native", "-mtune=haswell"]
 _ENTRY = """
 extern "C" const char* model_launch(void** arguments, const unsigned* shape, unsigned shared) {
   return model::launch([](void** values) { model::call(%s, values); }, arguments, shape, shared);
@@ -37,7 +42,7 @@ extern "C" const char* model_launch(void** arguments, const unsigned* shape, uns
 """
 
 
-class ModelError(Exception):
+class ModelError(RuntimeError):
     """The kernel did what a GPU forbids, or what would be a race on one."""
 
 
@@ -73,7 +78,7 @@ def _library(source, name, options):
     header = MODEL / ("ptx.h" if "ATTNBENCH_PTX_CUH" in source else "cuda.h")
     digest = hashlib.sha256(repr((source, name, flags)).encode()).hexdigest()
     inputs = "-x", "c++", "-", "-x", "none", _model()[0]
-    flags += ["-O0", f"-I{SOURCES}"]
+    flags += [*_FUSING, f"-I{SOURCES}"]
     library = ctypes.CDLL(_build(digest, *flags, "-include", header, *inputs, source=source + _ENTRY % name))
     library.model_launch.restype = ctypes.c_char_p
     return library
@@ -106,9 +111,11 @@ def _is_pointer(argument):
 
 
 class HostGpu(runtime.Gpu):
-    def __init__(self, specs=H100, memory=1 << 34):
+    def __init__(self, specs=H100, memory=1 << 34, miscompile=None):
+        """`miscompile(program)` may return a source to run in the place of one of our programs."""
         super().__init__(np, 0, specs)
         self.memory, self.launches, self.uploads = memory, 0, 0
+        self._miscompile = miscompile or (lambda program: None)
         # An array that nothing keeps alive drops out, so a kernel that still uses it fails.
         self.arrays = weakref.WeakValueDictionary()
         self.xp = SimpleNamespace(
@@ -117,6 +124,21 @@ class HostGpu(runtime.Gpu):
 
     def free_memory(self):
         return self.memory
+
+    def release_cached_memory(self):
+        pass
+
+    def synchronise(self):
+        pass
+
+    def download(self, array):
+        return array.copy()
+
+    def _load(self, program):
+        if program.name == "hopper" and self.specs.capability != (9, 0):
+            raise ModelError("code for sm_90a runs on nothing else")
+        source = self._miscompile(program) or program.source
+        return runtime.Loaded(self.compile(source, program.name), hashlib.sha256(source.encode()).hexdigest())
 
     def address(self, array):
         self.arrays[id(array)] = array
@@ -136,13 +158,13 @@ class HostGpu(runtime.Gpu):
         return copy
 
     def _module(self, code, options):
-        if "-arch=sm_90a" in options and self.specs.capability != (9, 0):
-            raise ModelError("code for sm_90a runs on nothing else")
         return SimpleNamespace(get_function=lambda name: _Kernel(self, _library(code, name, options)))
 
 
 @contextmanager
-def host_gpu(specs=H100, **settings):
+def host_gpu(specs=H100, self_checks=False, **settings):
+    """The model is slow, so it passes each variant's self-check unseen unless asked."""
     gpu = HostGpu(specs, **settings)
-    with mock.patch.object(runtime, "_current", return_value=gpu):
+    trusting = nullcontext() if self_checks else mock.patch.object(self_check, "find_fault", return_value="")
+    with mock.patch.object(runtime, "_current", return_value=gpu), trusting:
         yield gpu

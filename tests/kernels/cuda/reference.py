@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from attnbench.kernels.protocol import why_unsupported
 from attnbench.kernels.registry import find_kernel
 from attnbench.masks.mask import Mask
 from attnbench.problem.dtypes import DTYPES
@@ -56,7 +57,7 @@ def textbook(q, k, v, keep, scale):
 
 def check(gpu, name, dtype, keep, *, d=64, dv=None, batch=1, heads=1, kv_heads=None, padding=None, scale=None,
           layout=None, inputs=None, tolerance=None, **tuning):  # fmt: skip
-    """Assert that the kernel is right under `keep`, (m, n) or (heads, m, n), and return its `Prepared` and output."""
+    """Assert a right result under `keep`, (m, n) or (heads, m, n), and return its `Prepared` and tensors."""
     kernel, dtype, dv, kv_heads = find_kernel(name, "gpu"), DTYPES[dtype], dv or d, kv_heads or heads
     if reason := kernel.unavailable():
         pytest.skip(reason)
@@ -79,12 +80,12 @@ def check(gpu, name, dtype, keep, *, d=64, dv=None, batch=1, heads=1, kv_heads=N
 
     masks = tuple(map(Mask.from_dense, keep.reshape(-1, m, n)))
     problem = Problem(masks, batch, heads, kv_heads, d, dv, dtype, scale, 1, padding)
-    assert kernel.unsupported(problem) is None
+    assert why_unsupported(kernel, problem) is None
     poison = np.full(gold.shape, -128 if dtype.name == "int8" else np.nan).astype(dtype.stored)
     placed = [(layout or Layout()).place(gpu, x) for x in (*stored, poison)]
     tensors = Tensors(*(entry[0] for entry in placed), Scales(*steps, out_step))
     prepared = kernel.prepare(problem, tensors, **tuning)
-    assert prepared.call() is tensors.out
+    prepared.call()
 
     _, raw, on_device, view = placed[3]
     out = view(to_host(on_device)).copy()
@@ -95,4 +96,4 @@ def check(gpu, name, dtype, keep, *, d=64, dv=None, batch=1, heads=1, kv_heads=N
     error = np.linalg.norm(np.maximum(np.abs(out.astype(float) * out_step - gold) - forgiven, 0), axis=3)
     assert not out[~kept.any(axis=3)].astype(float).any(), "an empty row is not zero"
     assert (error / np.maximum(size, 1e-300)).max() <= (tolerance or TOLERANCES[dtype.name])
-    return prepared, out
+    return prepared, tensors

@@ -36,7 +36,10 @@ def script():
     cupy.RawModule().get_function.return_value = hold = mock.Mock(side_effect=logs("hold"))
     cupy.empty().data.memset_async = logs("flush")
     out = mock.Mock(fill=logs("poison"), copy=logs("copy", "the copy"))
-    with mock.patch.object(runtime, "_current", return_value=runtime.Gpu(cupy, 0, H100)):
+    with (
+        mock.patch.object(runtime, "_current", return_value=runtime.Gpu(cupy, 0, H100)),
+        mock.patch.object(runtime, "binary_of", return_value=b""),
+    ):
         yield SimpleNamespace(device=GpuDevice(), cupy=cupy, log=log, start=start, hold=hold, call=logs("call", out))
 
 
@@ -90,17 +93,31 @@ def test_free_memory_counts_the_pool_and_its_limit(script, limit, available):
         script.device.require_memory(5e9, "this")
 
 
+def test_memory_that_pytorch_only_caches_is_released_before_a_refusal(script, monkeypatch):
+    runtime_api, torch = script.cupy.cuda.runtime, mock.Mock()
+    pool = script.cupy.get_default_memory_pool()
+    pool.free_bytes.return_value = pool.get_limit.return_value = 0
+    runtime_api.memGetInfo = lambda: (9e9 if torch.cuda.empty_cache.called else 1e9, 80e9)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    script.device.require_memory(1e9, "this")
+    assert not torch.cuda.empty_cache.called
+    script.device.require_memory(5e9, "this")
+    script.cupy.empty.side_effect = [MemoryError, "an array"]
+    assert runtime.current_gpu().empty((9,), "f4") == "an array"
+    assert torch.cuda.empty_cache.call_count == 2
+
+
 def test_an_array_on_another_gpu_is_refused(script):
     with pytest.raises(InputError, match="on GPU 1, but CuPy's current device is 0"):
         runtime.current_gpu().address(mock.Mock(device=mock.Mock(id=1)))
 
 
 def test_the_record_names_device_driver_and_cuda(script):
-    script.cupy.cuda.runtime.driverGetVersion.return_value = 12080
     script.cupy.cuda.nvrtc.getVersion.return_value = 12, 9
     found = script.device.describe()
     assert (found["device"], found["cuda"]) == (H100.name, "12.9")
-    assert "CUDA 12.8" in found["driver"]
+    assert found["driver"] == H100.driver
+    assert "CUDA 12.8" in runtime._driver(12080)
     assert script.device.processors == H100.processors
 
 

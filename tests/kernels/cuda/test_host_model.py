@@ -1,10 +1,12 @@
 """The model reproduces an H100, and refuses what a GPU would get wrong only now and then."""
 
+import platform
 import re
 
 import ml_dtypes
 import numpy as np
 import pytest
+from numpy._core._multiarray_umath import __cpu_features__
 
 from tests.kernels.cuda.host_model import MODEL, ModelError
 
@@ -76,6 +78,7 @@ FAULTS = {
     "no wgmma.fence": "ready(); multiply();",
     "written while a wgmma reads it": "ready(); wgmma_begin(); multiply(); __syncthreads(); fill();",
     "written before the wait": "ready(); wgmma_begin(); multiply(); c[0] = 1; wgmma_finish();",
+    "adds to an address twice": "add_to_global((float*)memory, 1.f);",
     "lanes that never come": "if (t % 32) __shfl_xor_sync(~0u, 1, 1);",
     "while thread": "t % 2 ? __shfl_xor_sync(~0u, 1, 1) : __any_sync(~0u, true);",
 }
@@ -93,6 +96,15 @@ def test_a_wgmma_result_is_not_there_before_the_wait(model):
     run(model, body + "seen[8] = c[0]; wgmma_finish(); seen[9] = c[0] + 1;", memory=seen)
     assert np.isnan(seen[8])
     assert seen[9] == 1
+
+
+def test_fuses_a_product_into_a_sum_as_nvrtc_does(model):
+    if platform.machine() == "x86_64" and not __cpu_features__["FMA3"]:
+        pytest.skip("this CPU has no fused multiply-add")
+    x = model.upload(np.array([1 + 2**-13, 1 + 2**-12, 0, 0], np.float32))
+    body = "float* x = (float*)memory; x[2] = x[0] * x[0] - x[1]; x[3] = __fmul_rn(x[0], x[1]) - x[1];"
+    run(model, body, threads=1, memory=x)
+    assert x[2:].tolist() == [2**-26, 2**-13]
 
 
 def test_refuses_launches_that_the_driver_would(model):

@@ -99,9 +99,23 @@ def test_scores_where_exp_overflows(gpu, name, dtype, level):
     check(gpu, name, dtype, mixed(20, 200), inputs=shift, tolerance=5e-5 if dtype == "fp32" else None)
 
 
+@every_path
+@pytest.mark.parametrize("scale", [3e5, 3e7, 1e20])
+def test_huge_scores(gpu, name, dtype, scale):
+    check(gpu, name, dtype, mixed(40, 200), scale=scale)
+
+
 @pytest.mark.parametrize("name", ["cuda-rows", "cuda-tile"])
-def test_int8_probabilities_do_not_wrap_at_huge_scores(gpu, name):
-    check(gpu, name, "int8", mixed(40, 200), scale=3e5)
+@pytest.mark.parametrize("lead", [6, 12, 18])
+def test_int8_beside_an_attention_sink_with_no_value(gpu, name, lead):
+    """The first key's score leads by this much, so the whole output comes from weights far below the largest."""
+
+    def sink(q, k, v):
+        q[..., 0], k[..., 0] = 8, 0
+        k[:, :, 0, 0], v[:, :, 0] = lead, -1
+        v += 1
+
+    check(gpu, name, "int8", np.tri(100, dtype=bool), inputs=sink, tolerance=1e-2)
 
 
 @every_path
@@ -122,8 +136,10 @@ def test_a_long_row_whose_first_key_is_heavy(gpu, name, dtype):
 def test_cut_rows_give_the_same_bits_every_time(gpu, name, dtype):
     keep = scattered(70, 2500, density=0.004)
     keep[3], keep[4] = True, False
-    prepared, first = check(gpu, name, dtype, keep, heads=2)
-    assert to_host(prepared.call()).tobytes() == first.tobytes()
+    prepared, tensors = check(gpu, name, dtype, keep, heads=2)
+    first = to_host(tensors.out).tobytes()
+    prepared.call()
+    assert to_host(tensors.out).tobytes() == first
 
 
 @pytest.mark.parametrize(("name", "tuning"), [("cuda-rows", {}), ("cuda-tile", {"tile": 128}), ("cuda-hopper", {})])

@@ -1,18 +1,21 @@
 """Choosing, planning and launching: what the kernels' results do not show."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from attnbench import InputError, load_mask
 from attnbench.errors import TooLargeError
-from attnbench.kernels.cuda import tiles
-from attnbench.kernels.cuda.kernels import AUTO, HOPPER, ROWS, TILE
+from attnbench.kernels.cuda import tile_blocks
+from attnbench.kernels.cuda.kernels import AUTO, DENSE, HOPPER, ROWS, TILE
 from attnbench.kernels.cuda.row_plan import piece_length, plan_rows
 from attnbench.kernels.cuda.tile_plan import plan_tiles
+from attnbench.kernels.cuda.variant import NO_FLAGS, Flag, Variant
+from attnbench.kernels.protocol import why_unsupported
 from attnbench.problem.dtypes import BF16, FP16, FP32, FP64, INT8
-from attnbench.problem.problem import Problem
+from attnbench.problem.problem import Bias, EdgeBias, Problem
 from attnbench.problem.tensors import Tensors
 from tests.kernels.cuda.host_model import H100, host_gpu
 from tests.kernels.cuda.reference import check, textbook, to_host
@@ -33,29 +36,42 @@ def zeros_for(problem):
 @pytest.mark.parametrize(
     ("mask", "dtype", "d", "expected"),
     [
-        ("causal:n=1024", FP16, 64, TILE),
+        ("causal:n=1024", FP16, 64, HOPPER),
         ("causal:n=1024", INT8, 64, TILE),
-        ("random:n=512,density=0.1", BF16, 64, TILE),
+        ("random:n=512,density=0.1", BF16, 64, HOPPER),
         ("random:n=4096,density=0.01", FP16, 64, ROWS),
         ("dense:n=4096,m=1", FP16, 64, ROWS),
         ("causal:n=1024", FP64, 64, ROWS),
         ("causal:n=1024", FP32, 257, ROWS),
     ],
 )
-def test_auto_follows_the_mask_and_never_takes_hopper(model, mask, dtype, d, expected):
-    assert AUTO.choose(problem_of(mask, dtype, d)) is expected
+def test_auto_follows_the_mask(model, mask, dtype, d, expected):
+    assert AUTO.ranking(problem_of(mask, dtype, d))[0] is expected
 
 
 def test_the_tile_kernels_say_what_they_do_not_take():
-    assert "--dtype fp16" in TILE.unsupported(problem_of("dense:n=8", FP64))
-    assert "--dtype fp16" in HOPPER.unsupported(problem_of("dense:n=8", INT8))
+    assert "use --dtype" in why_unsupported(TILE, problem_of("dense:n=8", FP64))
+    assert "use --dtype" in why_unsupported(HOPPER, problem_of("dense:n=8", INT8))
     assert "up to 256" in TILE.unsupported(problem_of("dense:n=8", d=257))
+
+
+def test_auto_takes_the_fastest_kernel_that_has_every_feature(model):
+    plain = problem_of("causal:n=1024")
+    bias, edges = Bias((1, 1, 1024, 1024), FP16.stored), EdgeBias(1, plain.masks[0].csr()[0])
+    for expected, features in [
+        (HOPPER, {"bias": bias, "alibi": True, "softcap": 5, "sinks": True, "lse": True, "item_masks": True}),
+        (TILE, {"backward": True, "bias": bias, "sinks": True, "term_gradients": ("sinks",)}),
+        (ROWS, {"backward": True, "bias": bias, "term_gradients": ("bias",)}),
+        (ROWS, {"backward": True, "dtype": FP32}),
+        (ROWS, {"edge_bias": edges}),
+    ]:
+        assert AUTO.ranking(replace(plain, **features))[0] is expected
 
 
 def test_older_and_newer_gpus_say_what_they_lack():
     with host_gpu(T4):
         assert "T4 is 7.5" in TILE.unavailable()
-        assert AUTO.choose(problem_of("dense:n=256")) is ROWS
+        assert AUTO.ranking(problem_of("dense:n=256")) == [ROWS, DENSE]
     with host_gpu(H100._replace(capability=(10, 0))):
         assert TILE.unavailable() is None
         assert "needs Hopper" in HOPPER.unavailable()
@@ -65,14 +81,21 @@ def test_older_and_newer_gpus_say_what_they_lack():
 def test_every_head_size_fits_the_smallest_shared_memory(dtype):
     for d in range(1, 257, 5):
         for dv in range(1, 257, 5):
-            for height in tiles.heights("tile", dtype, d, dv):
-                program = tiles.tile_program(tiles.Variant("tile", dtype, d, dv, height), RTX_3090.shared_bytes)
+            for height in tile_blocks.heights("tile", dtype, d, dv, NO_FLAGS):
+                program = tile_blocks.forward_program(
+                    Variant("tile", dtype, d, dv, height=height), RTX_3090.shared_bytes
+                )
                 assert program.shared <= RTX_3090.shared_bytes
+            for by_keys in (False, True) if dtype is FP16 else ():
+                of_pass = Variant("tile", dtype, d, dv, Flag.BACKWARD).of_pass(by_keys)
+                for program in tile_blocks.backward_programs(of_pass, RTX_3090.shared_bytes):
+                    assert program.shared <= RTX_3090.shared_bytes
 
 
-def test_wide_fp32_heads_run_in_little_shared_memory():
+@pytest.mark.parametrize(("dtype", "d", "dv", "tile"), [("fp32", 256, 128, 64), ("fp16", 128, 128, 128)])
+def test_shorter_steps_in_little_shared_memory(dtype, d, dv, tile):
     with host_gpu(RTX_3090) as gpu:
-        check(gpu, "cuda-tile", "fp32", np.tri(20, 150, 130, bool), d=256, dv=128)
+        check(gpu, "cuda-tile", dtype, np.tri(20, 150, 130, bool), d=d, dv=dv, tile=tile)
 
 
 @pytest.mark.parametrize(("kernel", "tuning"), [(TILE, {"tile": 32}), (ROWS, {"piece": 0}), (ROWS, {"piece": 10**6})])
@@ -98,7 +121,7 @@ def test_old_paddings_do_not_pile_up_on_the_device(model):
         problem = problem_of(mask, padding=np.arange(100)[None] == step)
         TILE.prepare(problem, zeros_for(problem))
         alive.append(len(model.arrays))
-    assert alive[-1] == alive[15]
+    assert alive[-1] == alive[20]
 
 
 def test_padded_keys_cost_no_arithmetic(model):
@@ -160,6 +183,6 @@ def test_offsets_beyond_32_bits(gpu, kernel, far_axis):
     values = np.random.default_rng(0).normal(size=(3, 2, 2, 2, 64)).astype(np.float16)
     for view, value in zip(views, values, strict=False):
         view[...] = gpu.upload(value)
-    out = kernel.prepare(problem_of("dense:n=2", batch=2, heads=2), Tensors(*views)).call()
+    kernel.prepare(problem_of("dense:n=2", batch=2, heads=2), Tensors(*views)).call()
     gold, _ = textbook(*values.astype(float), True, 0.125)
-    np.testing.assert_allclose(to_host(out.copy()), gold, atol=4e-3)
+    np.testing.assert_allclose(to_host(views[3].copy()), gold, atol=4e-3)

@@ -23,6 +23,7 @@ enum class Type { f16, bf16, tf32, s8, u8 };
 // Each of these ends the launch with a message if it is used as no GPU would allow.
 void read_global(void* to, const void* from, int bytes);
 void write_global(void* to, const void* from, int bytes);
+void claim_for_addition(const void* address);
 unsigned shared_base();
 void* shared_pointer();  // for kernels that follow pointers into shared memory; nothing checks those
 void read_shared(void* to, unsigned from, int bytes);
@@ -117,6 +118,10 @@ inline float __fmul_rn(float a, float b) {
   volatile float product = a * b;
   return product;
 }
+inline double __dmul_rn(double a, double b) {
+  volatile double product = a * b;
+  return product;
+}
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const unsigned long long bytes = low | static_cast<unsigned long long>(high) << 32;
   unsigned picked = 0;
@@ -137,7 +142,8 @@ Value min(Value a, Value b) {
 extern "C" {
 float fmaxf(float, float), fminf(float, float), expf(float), exp2f(float), logf(float), sqrtf(float), fabsf(float);
 double fmax(double, double), fmin(double, double), exp(double), exp2(double), log(double), sqrt(double), fabs(double);
+float tanhf(float);
+double tanh(double);
 }
 #define __expf expf
-#define INFINITY __builtin_inff()
 #endif

@@ -2,6 +2,7 @@
 // is found whichever thread happens to run first.
 #include <cstdint>
 #include <map>
+#include <unordered_set>
 
 #include "machine.h"
 
@@ -19,6 +20,7 @@ struct History {
 };
 
 std::map<uintptr_t, uintptr_t> arrays;  // from the first byte to the end
+std::unordered_set<const void*> added_to;  // by this launch
 alignas(1024) char shared[256 << 10];
 std::vector<History> words;
 
@@ -72,7 +74,7 @@ void complete_write(unsigned address, const void* from, int bytes) {
 
 // The arrays that the next launch may touch, as pairs of first byte and end.
 extern "C" void allow_arrays(const uintptr_t* bounds, int count) {
-  arrays.clear();
+  arrays.clear(), added_to.clear();
   for (int i = 0; i < count; i++) arrays[bounds[2 * i]] = max(arrays[bounds[2 * i]], bounds[2 * i + 1]);
 }
 
@@ -84,6 +86,10 @@ void read_global(void* to, const void* from, int bytes) {
 void write_global(void* to, const void* from, int bytes) {
   check_global(to, bytes);
   memcpy(to, from, bytes);
+}
+
+void claim_for_addition(const void* address) {
+  if (!added_to.insert(address).second) fail("one launch adds to an address twice, and a GPU would do so in any order");
 }
 
 void reset_shared(unsigned bytes) {

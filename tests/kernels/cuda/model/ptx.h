@@ -17,6 +17,13 @@ void store_global(void* to, const Words<BYTES>& x) {
   model::write_global(to, &x, BYTES);
 }
 
+template <class Value>
+void add_to_global(Value* to, Value x) {
+  model::claim_for_addition(to);
+  x += __ldg(to);
+  model::write_global(to, &x, sizeof x);
+}
+
 inline const char* step_address(const char* base, int index, int stride) { return base + i64(index) * stride; }
 inline u32 thread_afresh() { return threadIdx.x; }
 inline u32 block_afresh() { return blockIdx.x; }
@@ -61,11 +68,13 @@ u32 narrow_pair(float low, float high) {
   return narrow(low) | u32(narrow(high)) << 16;
 }
 
-template <bool SIGNED_A>
-int dot_bytes(u32 a, u32 b, int sum) {
+inline u32 subtract_fp16_pair(u32 a, u32 b) {
+  return narrow_pair<Kind::fp16>(widen_fp16(a) - widen_fp16(b), widen_fp16(a >> 16) - widen_fp16(b >> 16));
+}
+
+inline int dot_bytes(u32 a, u32 b, int sum) {
   for (int shift = 0; shift < 32; shift += 8)
-    sum += (SIGNED_A ? static_cast<signed char>(a >> shift) : int(a >> shift & 0xff)) *
-           static_cast<signed char>(b >> shift);
+    sum += static_cast<signed char>(a >> shift) * static_cast<signed char>(b >> shift);
   return sum;
 }
 
@@ -79,9 +88,8 @@ void mma(float* c, const Words<16>& a, u32 b0, u32 b1) {
   model::mma(TYPE_OF<KIND>, TYPE_OF<KIND>, c, a.at, b0, b1);
 }
 
-template <bool SIGNED_A>
-void mma_bytes(int* c, const Words<16>& a, u32 b0, u32 b1) {
-  model::mma(SIGNED_A ? model::Type::s8 : model::Type::u8, model::Type::s8, c, a.at, b0, b1);
+inline void mma_bytes(int* c, const Words<16>& a, u32 b0, u32 b1) {
+  model::mma(model::Type::s8, model::Type::s8, c, a.at, b0, b1);
 }
 
 template <Kind KIND>

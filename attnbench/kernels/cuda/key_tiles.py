@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnbench.kernels.cuda.shares import Share, require_places
+from attnbench.kernels.cuda.plan_tables import KeptKeys, require_places
 from attnbench.kernels.jit import jit
 from attnbench.kernels.plan.windows import Windows
 from attnbench.memory import require_memory
 
 TILE_KEYS = 64
-# The offsets, starts, stops and bits of `Windows`, the lanes that each window uses, and `Share.kept_before`.
+# The offsets, starts, stops and bits of `Windows`, the lanes that each window uses, and `KeptKeys.before`.
 _Spans = tuple[NDArray[Any], ...]
 
 
@@ -25,22 +25,22 @@ class Tiles(NamedTuple):
     masked: NDArray[np.int64]  # how many of them, the first ones, have a bitmap
     starts: NDArray[np.int32]  # for each tile, where its keys are in `keys`
     keys: NDArray[np.int32]  # the kept keys, which ranges point into, and then the lists
-    bitmaps: NDArray[np.uint32]  # (masked tiles, 16-row strips x 32 lanes), as `Strip::mask` reads them
+    bitmaps: NDArray[np.uint32]  # (masked tiles, 16-row strips x 32 lanes), as `is_kept` reads them
 
 
-def cut_tiles(windows: Windows, share: Share) -> Tiles:
+def cut_tiles(windows: Windows, kept: KeptKeys, label: str) -> Tiles:
     live = np.packbits(windows.rows >= 0, axis=1, bitorder="little").view(np.uint64)
-    spans = windows.offsets, windows.starts, windows.stops, windows.bits, live, share.kept_before
+    spans = windows.offsets, windows.starts, windows.stops, windows.bits, live, kept.before
     partial, listed, ranges = _count(spans)
     # A list is filled out at its front, where the bitmaps are.
     filler = -listed % TILE_KEYS
     masked, counts = -(-(filler + partial) // TILE_KEYS), (filler + listed) // TILE_KEYS + ranges
-    tiles, keys = int(counts.sum()), len(share.kept) + int((filler + listed).sum())
+    tiles, keys = int(counts.sum()), len(kept.keys) + int((filler + listed).sum())
     bitmaps = int(masked.sum()), 2 * windows.rows.shape[1]
     require_places(max(tiles, keys))
-    require_memory(8 * (tiles + keys + bitmaps[0] * bitmaps[1]), f"the tiles of {share.mask.label}")
+    require_memory(8 * (tiles + keys + bitmaps[0] * bitmaps[1]), f"the tiles of {label}")
     found = Tiles(counts, masked, np.empty(tiles, np.int32), np.empty(keys, np.int32), np.empty(bitmaps, np.uint32))
-    found.keys[: len(share.kept)] = share.kept
+    found.keys[: len(kept.keys)] = kept.keys
     _fill(spans, filler, partial, listed, found.starts, found.keys, found.bitmaps)
     return found
 
