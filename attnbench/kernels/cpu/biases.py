@@ -1,8 +1,9 @@
-"""Finding and reading the entries of a bias or an edge bias that a window needs."""
+"""Finding the entries of a bias or an edge bias that a window needs, to read them or to add to their gradient."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from attnbench.kernels.cpu.simd import (
     I8,
@@ -39,6 +40,15 @@ class TermScratch:
         self.positions, self.slopes, self.biases = fields[3:]
 
 
+class _Entries(NamedTuple):
+    """Vectors of a [key][lane] buffer, which once transposed match vectors of a bias."""
+
+    places: list[Value]
+    addresses: list[Pointer]
+    length: int  # of each vector
+    mask: Value | None = None
+
+
 def term_scratch_size(variant: Variant, keys: int) -> int:
     """For blocks of up to this many keys."""
     return 5 * _FIELD + (keys + variant.width) * variant.lanes * variant.real_bytes if variant.has_biases else 0
@@ -47,20 +57,6 @@ def term_scratch_size(variant: Variant, keys: int) -> int:
 def _stored_as(variant: Variant, which: int) -> Variant:
     is_wide = which == EDGE_BIAS or variant.bias == variant.real_bytes
     return replace(variant, dtype="fp32") if is_wide and variant.dtype != "fp64" else variant
-
-
-def entry_places(
-    variant: Variant, own: TermScratch, which: int, keys: Pointer, bits: Pointer, count: Value
-) -> Iterator[tuple[Value, Pointer]]:
-    """Each kept entry's place in a [key][lane] buffer, and its address. Lanes move on through the edge bias."""
-    places, kind, key_stride = own.places[which], _stored_as(variant, which).stored, own.key_stride[0]
-    for key in loop(0, count):
-        offset = keys[key].convert("sext", I64) * key_stride
-        for lane in set_bits(bits[key].convert("zext", I64)) if variant.lanes > 1 else [0]:
-            place = places[lane]
-            if which == EDGE_BIAS:
-                places[lane] = place + variant.real_bytes
-            yield key * variant.lanes + lane, Pointer(place + offset if which == BIAS else place, kind)
 
 
 def gather_biases(variant: Variant, own: TermScratch, keys: Pointer, bits: Pointer, count: Value) -> None:
@@ -76,16 +72,42 @@ def gather_biases(variant: Variant, own: TermScratch, keys: Pointer, bits: Point
 
 
 def _gather(variant: Variant, own: TermScratch, which: int, keys: Pointer, bits: Pointer, count: Value) -> None:
+    stored = _stored_as(variant, which)
+    for places, entries, length, mask in _entries(variant, own, which, keys, bits, count):
+        rows = [stored.widen(row.load(0, length, mask)) for row in entries]
+        for at, values in zip(places, transpose(rows), strict=True):
+            is_second = which == EDGE_BIAS and variant.bias
+            own.biases[at] = values + own.biases.load(at, length) if is_second else values
+
+
+def add_to_entries(
+    variant: Variant, own: TermScratch, which: int, keys: Pointer, bits: Pointer, count: Value, values: Pointer
+) -> None:
+    """Add a [key][lane] buffer, which is zero where masked, to an array of the summed type that lies as a bias does."""
+    for places, entries, length, mask in _entries(variant, own, which, keys, bits, count):
+        for row, added in zip(entries, transpose([values.load(at, length) for at in places]), strict=True):
+            row.store(0, row.load(0, length, mask) + added, mask)
+
+
+def _entries(
+    variant: Variant, own: TermScratch, which: int, keys: Pointer, bits: Pointer, count: Value
+) -> Iterator[_Entries]:
+    """Compiled loops that cover the kept entries, with vectors where they can. Lanes move on through the edge bias."""
     width, lanes, stored, places = variant.width, variant.lanes, _stored_as(variant, which), own.places[which]
 
-    def put(at: Value, values: Value) -> None:
-        own.biases[at] = values + own.biases.load(at, values.width) if which == EDGE_BIAS and variant.bias else values
+    def one_by_one(first: Value | int, end: Value) -> Iterator[_Entries]:
+        key_stride = own.key_stride[0]
+        for key in loop(first, end):
+            offset = keys[key].convert("sext", I64) * key_stride
+            for lane in set_bits(bits[key].convert("zext", I64)) if lanes > 1 else [0]:
+                place = places[lane]
+                if which == EDGE_BIAS:
+                    places[lane] = place + variant.real_bytes
+                yield _Entries(
+                    [key * lanes + lane], [Pointer(place + offset if which == BIAS else place, stored.stored)], 1
+                )
 
-    def one_by_one(first: Value | int, length: Value) -> None:
-        for at, entry in entry_places(variant, own, which, keys + first, bits + first, length):
-            put(at + first * lanes, stored.widen(entry.load(0, 1)))
-
-    def as_squares(first: Value) -> None:
+    def as_squares(first: Value) -> Iterator[_Entries]:
         """Each lane's next `width` entries lie side by side."""
         for first_lane in loop(0, lanes, width):
             rows = []
@@ -96,11 +118,9 @@ def _gather(variant: Variant, own: TermScratch, which: int, keys: Pointer, bits:
                     is_kept = (bits[first] >> lane & 1) > 0
                     address = select(is_kept, places[lane], own.biases.address)
                     places[lane] += select(is_kept, constant(I64, variant.cpu.vector_bytes), 0)
-                row = Pointer(address, stored.stored)
-                row.prefetch(_FETCH_AHEAD)
-                rows.append(stored.widen(row.load(0, width)))
-            for i, column in enumerate(transpose(rows)):
-                put((first + i) * lanes + first_lane, column)
+                rows.append(Pointer(address, stored.stored))
+                rows[-1].prefetch(_FETCH_AHEAD)
+            yield _Entries([(first + i) * lanes + first_lane for i in range(width)], rows, width)
 
     if lanes >= width:
         for first in loop(0, count, width):
@@ -110,14 +130,11 @@ def _gather(variant: Variant, own: TermScratch, which: int, keys: Pointer, bits:
             else:
                 is_regular = all_lanes(bits.load(first, width).equals(bits[first]))
             for is_square in both_ways(is_regular & (count - first >= width)):
-                if is_square:
-                    as_squares(first)
-                else:
-                    one_by_one(first, smaller(count - first, width))
+                yield from as_squares(first) if is_square else one_by_one(first, smaller(count, first + width))
     elif lanes == 1 and which == EDGE_BIAS:
         entries = Pointer(places[0], variant.real)
         for at in loop(0, count, width):
-            put(at, entries.load(at, width, first_lanes(count - at, width)))
+            yield _Entries([at], [entries + at], width, first_lanes(count - at, width))
         places[0] = (entries + count).address
     else:
-        one_by_one(0, count)
+        yield from one_by_one(0, count)

@@ -21,7 +21,7 @@ _CYCLES_A_SECOND = 3e9
 
 
 class _NumbaKernel(Kernel):
-    features = ("item_masks", "bias", "edge_bias", "alibi", "softcap", "sinks", "lse", "backward")
+    features = ("item_masks", "bias", "edge_bias", "alibi", "softcap", "sinks", "lse", "backward", "term_gradients")
     libraries = ("numba", "llvmlite")
 
     @abstractmethod
@@ -29,8 +29,6 @@ class _NumbaKernel(Kernel):
 
     def unsupported(self, problem: Problem) -> str | None:
         beyond = [feature for feature in problem.features if feature != "item_masks"]
-        if problem.backward and len(beyond) > 1:
-            return "its backward pass takes no terms"
         return f"it does not take {', '.join(beyond)} in int8" if beyond and problem.dtype is INT8 else None
 
     def plan(self, problem: Problem, **tuning: Any) -> Plan:
@@ -69,8 +67,7 @@ class _Rows(_NumbaKernel):
         return "it would take minutes on this many entries" if seconds > LONGEST_CALL_SECONDS else None
 
     def choose(self, mask: Mask, work: Work, **tuning: Any) -> Parts:
-        allowed = [1] if work.backward else short_heights(work.variant)
-        return choice.choose_rows(mask, work, _height(tuning, "rows", allowed, work))
+        return choice.choose_rows(mask, work, _height(tuning, "rows", short_heights(work.variant), work))
 
 
 def _height(tuning: dict[str, Any], name: str, allowed: list[int], work: Work) -> int | None:

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import attnbench
 from attnbench.kernels.cpu.backward import grid, launch
@@ -17,8 +18,10 @@ CHANNELS = (1, 1), (16, 64), (31, 5), (100, 37), (40, 150)
 
 
 def ways(dtype):
-    """Rows, and one height of tile: each further height is another compilation."""
-    return [(ROWS, {}), (TILE, {"tile": heights(variant_for(dtype))[1]})]
+    """Single rows, and one height of each other kind: each further height is another compilation."""
+    variant = variant_for(dtype)
+    short = min(4, variant.width // 2)
+    return [(ROWS, {"rows": 1}), (TILE, {"tile": heights(variant)[1]}), (ROWS, {"rows": short})]
 
 
 def problem_of(pattern, dtype="fp32", batch=1, heads=1, kv_heads=1, threads=3, **options):
@@ -132,3 +135,42 @@ def test_nothing_past_a_gradient_is_written(dtype):
         for view in views:
             view[...] = 77
         assert (canvas == 77).all()
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(
+    problem=problems(["item_masks", "sinks", "backward", "term_gradients"], channels=CHANNELS), seed=st.integers(0, 99)
+)
+def test_any_shape_of_bias_gets_its_gradient(dtype, problem, seed):
+    """Each set of terms is compiled apart, so the set is fixed and only its shapes vary."""
+    random, dtype = np.random.default_rng(seed), DTYPES[dtype]
+    shape = tuple(random.choice([1, size]) for size in (problem.batch, problem.heads, problem.m, problem.n))
+    wanted = [term for term in ("bias", "sinks") if random.random() < 0.8]
+    problem = replace(problem, dtype=dtype, bias=Bias(shape, dtype.stored), backward=True)
+    for kernel, tuning in ways(dtype.name):
+        check(kernel, replace(problem, term_gradients=tuple(x for x in wanted if getattr(problem, x))), **tuning)
+
+
+@pytest.mark.parametrize("pattern", ["dense:m=40,n=700", "window:n=300,radius=60+random:density=0.05"])
+@pytest.mark.parametrize(("shared", "edge_heads"), [((), 4), ((0,), 1), ((1, 2), 4), ((0, 1, 3), 1)])
+def test_all_terms_at_once_with_threads_that_share_their_gradients(pattern, shared, edge_heads):
+    problem = problem_of(pattern, batch=2, heads=4, kv_heads=2, threads=5)
+    shape = tuple(1 if axis in shared else size for axis, size in enumerate((2, 4, problem.m, problem.n)))
+    problem = replace(with_every_term(problem, shape, edge_heads), masks=(problem.masks[0].causal(),))
+    problem = replace(problem, key_padding=np.random.default_rng(0).random((2, problem.n)) < 0.1)
+    for kernel, tuning in ways("fp32"):
+        check_twice(kernel, problem, **tuning)
+
+
+@pytest.mark.parametrize("gradients", [(), ("edge_bias",)])
+def test_keys_that_padding_or_a_bias_drops_may_hold_nan(gradients):
+    problem = with_every_term(problem_of("causal:n=70", key_padding=np.arange(70)[None] == 9), (1, 1, 1, 70))
+    problem = replace(problem, term_gradients=gradients)
+    for kernel, tuning in ways("fp32"):
+        tensors = make_tensors(problem)
+        dropped = problem.key_padding[0] | (tensors.bias[0, 0, 0] == -np.inf)
+        tensors.k[:, :, dropped] = tensors.v[:, :, dropped] = np.nan
+        assert_right(problem, tensors, kernel.prepare(problem, tensors, **tuning).call())
+        assert dropped.sum() > 1
+        assert not tensors.grad_k[:, :, dropped].any()

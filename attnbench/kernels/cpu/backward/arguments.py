@@ -1,11 +1,8 @@
-"""The records through which the backward pass's jobs get a call, a plan and a head. Strides are in bytes."""
+"""The records through which the backward pass's jobs get a call, a plan and a task. Strides are in bytes."""
 
-from typing import Any
-
-import numba
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
+
+from attnbench.kernels.cpu.variant import record_reader
 
 TENSORS = ("q", "k", "v", "out", "grad", "grad_q", "grad_k", "grad_v")
 
@@ -21,8 +18,10 @@ CALL = np.dtype(
         ("deltas", "i8"),  # if not 0, each row's `grad . out` is written here, shaped like `lse`
         ("partials", "i8"),  # for each head of a wave, `partial_count` rows of dQ
         ("copies", "i8"),  # if not 0, for each unit of a wave and each row part, the sums of n keys
+        *_integers("terms", "term_gradients"),  # each a TERMS record, or 0
         *_integers(*(f"{name}_{axis}" for name in TENSORS for axis in ("batch", "head", "row"))),
         ("scale", "f8"),
+        ("score_scale", "f8"),  # the same, for scores in base 2
         # These change with each launch.
         ("units", "i8"),  # the wave's (batch item, KV head) pairs
         ("round", "i8"),
@@ -38,30 +37,18 @@ CALL = np.dtype(
 
 # What one kernel does of a mask. The job's docstring explains its arrays, and `job` is 0 for an unused stage.
 STAGE = np.dtype(
-    _integers("job", "buffers", "bounds", "rows", "slots")
-    + _integers("pieces", "starts", "stops", "bits")  # of tiles
-    + _integers("offsets", "keys", "far")  # of rows
+    _integers("job", "buffers", "bounds", "rows", "slots", "ranks", "pieces", "bits")
+    + _integers("starts", "stops")  # of tiles
+    + _integers("keys", "offsets", "fetch", "streamed", "n", "d", "dv")  # of rows
 )
 PLAN = np.dtype([("first", STAGE), ("second", STAGE), *_integers("split_rows", "split_offsets", "split_count")])
 
-# The head that a job has reached, at the start of its scratch memory. Addresses are those of row 0 or key 0.
-HEAD = np.dtype(
-    _integers("q", "k", "v", "out", "grad", "grad_q", "lse", "deltas", "padding", "partials")
+# What a job hands to a stage, at the start of its scratch memory. Addresses are those of row 0 or key 0 of one head.
+TASK = np.dtype(
+    _integers("item", "head")  # in the batch
+    + _integers("first", "end")  # of the stage's items
+    + _integers("q", "k", "v", "out", "grad", "grad_q", "lse", "deltas", "padding", "partials")
     + _integers("k_sums", "k_sums_row", "v_sums", "v_sums_row")
-    + _integers("part")  # it takes items `bounds[part]:bounds[part + 1]` of each stage
 )
 
-
-def _reader(dtype: np.dtype[Any]) -> Any:
-    record = numba.from_dtype(dtype)
-
-    @intrinsic
-    def record_at(_: Any, address: Any) -> Any:
-        return record(types.int64), lambda context, code, _, values: code.inttoptr(
-            values[0], context.get_value_type(record)
-        )
-
-    return record_at
-
-
-call_at, stage_at, plan_at, head_at = map(_reader, (CALL, STAGE, PLAN, HEAD))
+call_at, stage_at, plan_at, task_at = map(record_reader, (CALL, STAGE, PLAN, TASK))

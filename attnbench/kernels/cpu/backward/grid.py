@@ -77,6 +77,6 @@ def _cuts(items: Items, edges: NDArray[np.int64]) -> float:
     first, end = items.offsets[sampled], items.offsets[sampled + 1]
     first, end = first[first < end], end[first < end]
     cuts = np.searchsorted(edges, items.stops[end - 1]) - np.searchsorted(edges, items.starts[first], "right")
-    if items.bits is None:
+    if not items.are_tiles:
         cuts = np.minimum(cuts, end - first - 1)
     return float(cuts.sum()) * len(items.rows) / len(sampled)

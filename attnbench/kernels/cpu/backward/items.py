@@ -2,43 +2,73 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.kernels.cpu.costs import BACKWARD_TIMES_FORWARD, row_costs, tile_costs
+from attnbench.kernels.cpu.rows import row_variant
 from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.cpu.variant import Variant
+from attnbench.kernels.plan.windows import Windows
+from attnbench.masks.mask import Mask, concatenated_ranges
 from attnbench.memory import require_memory
 
 
 class Items(NamedTuple):
-    """The windows or the rows that one kernel takes. Item i has the spans `offsets[i]:offsets[i + 1]`."""
+    """The windows that one kernel takes. Item i has the spans `offsets[i]:offsets[i + 1]`, of one key if not tiles."""
 
+    mask: Mask
     variant: Variant
     rows: NDArray[np.int32]  # (items, height)
     offsets: NDArray[np.int64]
     starts: NDArray[np.int32]
     stops: NDArray[np.int32]
-    bits: NDArray[np.uint64] | None  # None for the row kernel, each of whose spans is one key
+    bits: NDArray[Any] | None  # each span's lanes, if there are several
     key_cost: float  # cycles
     item_cost: float
 
+    @property
+    def are_tiles(self) -> bool:
+        return self.variant.lanes >= self.variant.width
 
-def items_of(parts: Parts, work: Work) -> list[Items]:
+
+def items_of(mask: Mask, parts: Parts, work: Work) -> list[Items]:
     windows, listed, found = parts.windows, parts.listed, []
     if windows is not None and len(windows.rows):
-        variant = replace(work.variant, lanes=windows.rows.shape[1])
-        key, window = (BACKWARD_TIMES_FORWARD * cost for cost in tile_costs(variant, work.d, work.dv))
-        spans = windows.offsets, windows.starts, windows.stops, windows.bits
-        found.append(Items(variant, windows.rows, *spans, key, window))
+        found.append(
+            _tiles(mask, windows, work)
+            if windows.rows.shape[1] >= work.variant.width
+            else _short_windows(mask, windows, work)
+        )
     if listed is not None and len(listed[0]):
-        (rows, offsets, keys), costs = listed, row_costs(work.variant, work.d, work.dv)
-        require_memory(4 * keys.nbytes, "the row kernel's list of keys")
-        entry, row = BACKWARD_TIMES_FORWARD * costs.entry, BACKWARD_TIMES_FORWARD * costs.row
-        found.append(Items(work.variant, rows.astype(np.int32)[:, None], offsets, keys, keys + 1, None, entry, row))
+        rows, offsets, keys = listed
+        found.append(_lists(mask, rows.astype(np.int32)[:, None], offsets, keys, None, work))
     return found
+
+
+def _tiles(mask: Mask, windows: Windows, work: Work) -> Items:
+    variant = replace(work.variant, lanes=windows.rows.shape[1])
+    costs = (BACKWARD_TIMES_FORWARD * cost for cost in tile_costs(variant, work.d, work.dv))
+    return Items(mask, variant, windows.rows, windows.offsets, windows.starts, windows.stops, windows.bits, *costs)
+
+
+def _short_windows(mask: Mask, windows: Windows, work: Work) -> Items:
+    require_memory(10 * windows.key_counts.sum(), "the row kernel's list of keys")
+    lengths, offsets = windows.stops - windows.starts, np.append(0, np.cumsum(windows.key_counts))
+    bits = np.repeat(windows.bits[:, 0].astype(np.uint8), lengths)
+    return _lists(mask, windows.rows, offsets, concatenated_ranges(windows.starts, lengths), bits, work)
+
+
+def _lists(
+    mask: Mask, rows: NDArray[np.int32], offsets: NDArray[np.int64], keys: NDArray[np.int32], bits: Any, work: Work
+) -> Items:
+    require_memory(4 * keys.nbytes, "the row kernel's list of keys")
+    variant = row_variant(work.variant, rows.shape[1], work.d, work.dv)
+    costs = row_costs(variant, work.d, work.dv)
+    entry, row = BACKWARD_TIMES_FORWARD * costs.entry, BACKWARD_TIMES_FORWARD * costs.row
+    return Items(mask, variant, rows, offsets, keys, keys + 1, bits, entry, row)
 
 
 def total_cost(all_items: Sequence[Items]) -> float:

@@ -9,24 +9,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from attnbench.kernels.cpu.backward.arguments import PLAN, STAGE, call_at, head_at, plan_at, stage_at
-from attnbench.kernels.cpu.backward.steps import clear_rows, read_row_terms, write_sum
+from attnbench.kernels.cpu.backward.arguments import PLAN, STAGE, call_at, plan_at, stage_at, task_at
+from attnbench.kernels.cpu.backward.steps import clear_rows, write_sum
 from attnbench.kernels.cpu.simd import I8, I64, Value, builder
 from attnbench.kernels.cpu.variant import Variant, inline, pointer, step
 
 _PLAN_SIZE, _STAGE_SIZE = PLAN.itemsize, STAGE.itemsize
-
-
-@inline
-def read_row(variant: Any, args: Any, head: Any, row: int, lse_to: int, delta_to: int) -> None:
-    grad, out = head.grad + row * args.grad_row, head.out + row * args.out_row
-    read_row_terms(variant, grad, out, args.dv, head.lse + row * variant.real_bytes, lse_to, delta_to)
-
-
-@inline
-def put_query_gradient(variant: Any, args: Any, head: Any, row: int, slot: int, sums: int) -> None:
-    to = head.grad_q + row * args.grad_q_row if slot < 0 else head.partials + slot * args.partial_size
-    write_sum(variant, to, slot < 0, sums, 0, 1, args.d)
 
 
 @step
@@ -60,46 +48,50 @@ def _write_key_gradients(
 
 def gradient_job(variant: Any, address: int, job: int, scratch: int) -> None:
     """One row part of one band, for each query head of a unit."""
-    args, head = call_at(address), head_at(scratch)
+    args, task = call_at(address), task_at(scratch)
     unit, cell = divmod(job, args.bands * args.row_parts)
     band, row_part = divmod(cell, args.row_parts)
-    head.part = cell * args.rounds + args.round
+    part = cell * args.rounds + args.round
     item, kv_head = pointer(args.units, np.int64)[2 * unit], pointer(args.units, np.int64)[2 * unit + 1]
     first, end = pointer(args.edges, np.int64)[band], pointer(args.edges, np.int64)[band + 1]
 
     if not args.sums_size:
-        head.k_sums = args.grad_k + item * args.grad_k_batch + kv_head * args.grad_k_head
-        head.v_sums = args.grad_v + item * args.grad_v_batch + kv_head * args.grad_v_head
-        head.k_sums_row, head.v_sums_row = args.grad_k_row, args.grad_v_row
+        task.k_sums = args.grad_k + item * args.grad_k_batch + kv_head * args.grad_k_head
+        task.v_sums = args.grad_v + item * args.grad_v_batch + kv_head * args.grad_v_head
+        task.k_sums_row, task.v_sums_row = args.grad_k_row, args.grad_v_row
     else:
         if args.copies:
-            head.k_sums = args.copies + (unit * args.row_parts + row_part) * args.n * args.sums_size
+            task.k_sums = args.copies + (unit * args.row_parts + row_part) * args.n * args.sums_size
         else:
-            head.k_sums = scratch + args.sums_offset - first * args.sums_size
-        head.v_sums = head.k_sums + args.partial_size
-        head.k_sums_row = head.v_sums_row = args.sums_size
+            task.k_sums = scratch + args.sums_offset - first * args.sums_size
+        task.v_sums = task.k_sums + args.partial_size
+        task.k_sums_row = task.v_sums_row = args.sums_size
     if args.round == 0:
-        clear_rows(variant, head.k_sums + first * head.k_sums_row, head.k_sums_row, end - first, args.d)
-        clear_rows(variant, head.v_sums + first * head.v_sums_row, head.v_sums_row, end - first, args.dv)
+        clear_rows(variant, task.k_sums + first * task.k_sums_row, task.k_sums_row, end - first, args.d)
+        clear_rows(variant, task.v_sums + first * task.v_sums_row, task.v_sums_row, end - first, args.dv)
 
-    head.k = args.k + item * args.k_batch + kv_head * args.k_head
-    head.v = args.v + item * args.v_batch + kv_head * args.v_head
-    head.padding = args.padding + item * args.n if args.padding else 0
+    task.k = args.k + item * args.k_batch + kv_head * args.k_head
+    task.v = args.v + item * args.v_batch + kv_head * args.v_head
+    task.padding = args.padding + item * args.n if args.padding else 0
     for member in range(args.group):
-        number = kv_head * args.group + member
-        head.q = args.q + item * args.q_batch + number * args.q_head
-        head.out = args.out + item * args.out_batch + number * args.out_head
-        head.grad = args.grad + item * args.grad_batch + number * args.grad_head
-        head.grad_q = args.grad_q + item * args.grad_q_batch + number * args.grad_q_head
-        head.lse = args.lse + (item * args.heads + number) * args.m * variant.real_bytes
-        head.partials = _partials(args, unit, member)
-        plan = _plan_address(args, item, number)
+        head = kv_head * args.group + member
+        task.item, task.head = item, head
+        task.q = args.q + item * args.q_batch + head * args.q_head
+        task.out = args.out + item * args.out_batch + head * args.out_head
+        task.grad = args.grad + item * args.grad_batch + head * args.grad_head
+        task.grad_q = args.grad_q + item * args.grad_q_batch + head * args.grad_q_head
+        by_row = (item * args.heads + head) * args.m * variant.real_bytes
+        task.lse, task.deltas = args.lse + by_row, args.deltas + by_row
+        task.partials = _partials(args, unit, member)
+        plan = _plan_address(args, item, head)
         for stage in (plan, plan + _STAGE_SIZE):
             if stage_at(stage).job:
+                bounds = pointer(stage_at(stage).bounds, np.int64)
+                task.first, task.end = bounds[part], bounds[part + 1]
                 _call_stage(variant, stage_at(stage).job, address, stage, scratch)
 
     if args.sums_size and not args.copies:
-        _write_key_gradients(variant, args, item, kv_head, first, end, head.k_sums, 1)
+        _write_key_gradients(variant, args, item, kv_head, first, end, task.k_sums, 1)
 
 
 def join_job(variant: Any, address: int, job: int, scratch: int) -> None:
@@ -109,10 +101,10 @@ def join_job(variant: Any, address: int, job: int, scratch: int) -> None:
     unit, part = divmod(job, slices)
     item, kv_head = pointer(args.units, np.int64)[2 * unit], pointer(args.units, np.int64)[2 * unit + 1]
     for member in range(args.group):
-        number = kv_head * args.group + member
-        plan, partials = plan_at(_plan_address(args, item, number)), _partials(args, unit, member)
+        head = kv_head * args.group + member
+        plan, partials = plan_at(_plan_address(args, item, head)), _partials(args, unit, member)
         rows, offsets = pointer(plan.split_rows, np.int64), pointer(plan.split_offsets, np.int64)
-        grad_q, size = args.grad_q + item * args.grad_q_batch + number * args.grad_q_head, args.partial_size
+        grad_q, size = args.grad_q + item * args.grad_q_batch + head * args.grad_q_head, args.partial_size
         for i in range(plan.split_count * part // slices, plan.split_count * (part + 1) // slices):
             to, count = grad_q + rows[i] * args.grad_q_row, offsets[i + 1] - offsets[i]
             write_sum(variant, to, True, partials + offsets[i] * size, size, count, args.d)

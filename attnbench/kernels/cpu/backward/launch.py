@@ -2,24 +2,31 @@
 
 import struct
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnbench.kernels.cpu.arguments import address_of
-from attnbench.kernels.cpu.backward.arguments import CALL, HEAD, PLAN, TENSORS
+from attnbench.kernels.cpu.arguments import LOG2_E, address_of
+from attnbench.kernels.cpu.backward.arguments import CALL, PLAN, TASK, TENSORS
 from attnbench.kernels.cpu.backward.grid import Grid, choose_grid
 from attnbench.kernels.cpu.backward.items import items_of, total_cost
 from attnbench.kernels.cpu.backward.jobs import gradient_job, join_job
 from attnbench.kernels.cpu.backward.schedule import Schedule, make_schedule
+from attnbench.kernels.cpu.backward.term_gradients import (
+    gradient_fields,
+    independent_units,
+    summed_by_entry,
+    write_row_gradients,
+)
 from attnbench.kernels.cpu.costs import threads_worth_waking
-from attnbench.kernels.cpu.fetching import is_scattered
 from attnbench.kernels.cpu.pool import run_jobs
 from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.cpu.simd import CACHE_LINE
-from attnbench.kernels.cpu.variant import compile_job, variant_for
+from attnbench.kernels.cpu.terms import term_fields
+from attnbench.kernels.cpu.variant import Variant, compile_job, variant_for, variant_of
 from attnbench.kernels.protocol import Plan, Prepared
 from attnbench.masks.mask import Mask
 from attnbench.memory import aligned_empty, require_memory
@@ -29,8 +36,7 @@ from attnbench.stages import stage
 
 _MOST_SCRATCH_SUMS = 16 << 20  # bytes; the thread pool never gives its scratch memory back
 _MOST_WAVE_SUMS = 256 << 20  # bytes
-_FAR = 1 << 20  # bytes of one head's K and V; below this, prefetching every key costs more than it saves
-_pack_tensors = struct.Struct(f"{(CALL.names or ()).index('scale')}qd").pack_into
+_pack_tensors = struct.Struct(f"{(CALL.names or ()).index('scale')}qdd").pack_into
 
 
 class _Program(NamedTuple):
@@ -51,11 +57,12 @@ class _Program(NamedTuple):
 
 def plan_backward(problem: Problem, choose: Callable[[Mask, Work], Parts], choice: Hashable) -> Plan:
     """`choice` tells this `choose` from others, among the plans that a mask keeps."""
-    sizes = problem.dtype.name, problem.batch, problem.heads, problem.kv_heads, problem.d, problem.dv, problem.threads
-    build = partial(_program, problem, choose)
+    variant, build = replace(variant_of(problem), sinks=False, lse=False), partial(_program, problem, choose)
+    sizes = problem.batch, problem.heads, problem.kv_heads, problem.d, problem.dv, problem.threads
+    key = plan_backward, choice, variant, sizes, *summed_by_entry(problem).items()
     with stage("plan"):
         program = (
-            problem.masks[0].cached_plan((plan_backward, choice, sizes), build) if len(problem.masks) == 1 else build()
+            problem.masks[0].cached_plan(key, partial(build, variant)) if len(problem.masks) == 1 else build(variant)
         )
     require_memory(program.partial_bytes + program.copy_bytes, "joining the pieces of gradients")
     return partial(_bind, program, problem)
@@ -63,15 +70,22 @@ def plan_backward(problem: Problem, choose: Callable[[Mask, Work], Parts], choic
 
 def _bind(program: _Program, problem: Problem, tensors: Tensors) -> Prepared:
     strided = [getattr(tensors, name) for name in TENSORS]
+    summed = [getattr(tensors, f"grad_{term}") for term in summed_by_entry(problem)]
+    deltas = np.empty_like(tensors.lse) if len(problem.term_gradients) > len(summed) else None
     buffers = [
         aligned_empty((size,), np.uint8) if size else None for size in (program.partial_bytes, program.copy_bytes)
     ]
-    arrays, record = (*strided, tensors.lse, problem.key_padding, None, *buffers), program.record.copy()
-    _pack_tensors(
-        record.data, 0, *map(address_of, arrays), *(x for array in strided for x in array.strides[:3]), problem.scale
-    )
+    terms = [
+        np.frombuffer(x, np.int64) if x else None
+        for x in (term_fields(problem, tensors), gradient_fields(problem, tensors))
+    ]
+    arrays, record = (*strided, tensors.lse, problem.key_padding, deltas, *buffers, *terms), program.record.copy()
+    strides = (stride for array in strided for stride in array.strides[:3])
+    _pack_tensors(record.data, 0, *map(address_of, arrays), *strides, problem.scale, problem.scale * LOG2_E)
 
     def call(_keep_alive: Any = arrays) -> None:
+        for gradient in summed:
+            gradient.fill(0)
         for units in program.waves:
             launch = address_of(record), len(units) * program.grid.cells, program.threads, program.scratch_size
             record["units"] = address_of(units)
@@ -79,6 +93,8 @@ def _bind(program: _Program, problem: Problem, tensors: Tensors) -> Prepared:
                 run_jobs(program.gradient_job, *launch)
             if program.join_job:
                 run_jobs(program.join_job, *launch)
+        if deltas is not None:
+            write_row_gradients(problem, tensors, deltas)
 
     return Prepared(call, program.detail)
 
@@ -88,25 +104,27 @@ def _whole_lines(size: int) -> int:
 
 
 def _waves(problem: Problem, sums_bytes: int) -> list[NDArray[np.int64]]:
-    """The units that run at once, largest wave first."""
-    units = np.array(list(np.ndindex(problem.batch, problem.kv_heads)))
-    return np.array_split(units, min(len(units), len(units) * sums_bytes // _MOST_WAVE_SUMS + 1))
+    """The units that run at once. No wave is larger than the first."""
+    groups = independent_units(problem)
+    count = min(groups.shape[1], groups.shape[1] * sums_bytes // _MOST_WAVE_SUMS + 1)
+    return [wave for units in groups for wave in np.array_split(units, count)]
 
 
-def _program(problem: Problem, choose: Callable[[Mask, Work], Parts]) -> _Program:
-    variant, masks, n = variant_for(problem.dtype.name), problem.distinct_masks, problem.n
+def _program(problem: Problem, choose: Callable[[Mask, Work], Parts], variant: Variant) -> _Program:
+    masks, n = problem.distinct_masks, problem.n
     is_narrow, partial_size = variant.stored_bytes < variant.real_bytes, _whole_lines(problem.d * variant.real_bytes)
     sums_size = partial_size + _whole_lines(problem.dv * variant.real_bytes)
     waves = _waves(problem, n * sums_size if is_narrow else 0)
 
     work = Work(variant, problem.d, problem.dv, len(waves[0]), problem.threads, backward=True)
     parts = [choose(mask, work) for mask in masks]
-    items = [items_of(of_mask, work) for of_mask in parts]
+    items = [items_of(mask, of_mask, work) for mask, of_mask in zip(masks, parts, strict=True)]
     all_items, repeats = [x for of_mask in items for x in of_mask], problem.group / len(masks)
     threads = threads_worth_waking(total_cost(all_items) * repeats * work.units, work.threads)
-    grid = choose_grid(all_items, n, repeats, work._replace(threads=threads), may_cut_rows=True)
+    may_cut_rows = "bias" not in summed_by_entry(problem)  # two row parts might share a row of its gradient
+    grid = choose_grid(all_items, n, repeats, work._replace(threads=threads), may_cut_rows)
     schedules = [make_schedule(of_mask, grid, work) for of_mask in items]
-    plans, scratch_size = _describe(schedules, n * (problem.d + problem.dv) * variant.stored_bytes > _FAR)
+    plans, scratch_size = _describe(schedules)
 
     # dK and dV are summed in place if they can be, else in a job's scratch memory, else in copies that are then joined.
     band_size = int(np.diff(grid.edges).max()) * sums_size if is_narrow else 0
@@ -129,8 +147,8 @@ def _program(problem: Problem, choose: Callable[[Mask, Work], Parts]) -> _Progra
         waves,
         grid,
         threads,
-        compile_job(gradient_job, variant).address,
-        compile_job(join_job, variant).address if partial_count or has_copies else 0,
+        compile_job(gradient_job, variant_for(variant.dtype)).address,
+        compile_job(join_job, variant_for(variant.dtype)).address if partial_count or has_copies else 0,
         scratch_size if has_copies else scratch_size + band_size,
         work.units * problem.group * partial_count * partial_size,
         work.units * grid.row_parts * n * sums_size if has_copies else 0,
@@ -144,14 +162,13 @@ def _fill(record: Any, fields: dict[str, Any]) -> None:
         record[name] = address_of(value) if isinstance(value, np.ndarray) else value
 
 
-def _describe(schedules: list[Schedule], is_large: bool) -> tuple[NDArray[Any], int]:
+def _describe(schedules: list[Schedule]) -> tuple[NDArray[Any], int]:
     """A PLAN for each schedule, and the scratch memory that their jobs need."""
     plans, scratch_size = np.zeros(len(schedules), PLAN), 0
     for plan, (stages, rows, offsets) in zip(plans, schedules, strict=True):
         _fill(plan, {"split_rows": rows, "split_offsets": offsets, "split_count": len(rows)})
-        for record, (job, variant, arrays, buffers) in zip((plan["first"], plan["second"]), stages, strict=False):
-            arrays["buffers"] = np.cumsum([_whole_lines(size) for size in (HEAD.itemsize, *buffers)])
-            _fill(record, arrays | {"job": compile_job(job, variant).address})
-            record["far"] = is_large and "keys" in arrays and is_scattered(arrays["keys"])
-            scratch_size = max(scratch_size, int(arrays["buffers"][-1]))
+        for record, (job, variant, fields, buffers) in zip((plan["first"], plan["second"]), stages, strict=False):
+            fields["buffers"] = np.cumsum([_whole_lines(size) for size in (TASK.itemsize, *buffers)])
+            _fill(record, fields | {"job": compile_job(job, variant).address})
+            scratch_size = max(scratch_size, int(fields["buffers"][-1]))
     return plans, scratch_size

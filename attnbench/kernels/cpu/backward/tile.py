@@ -1,111 +1,232 @@
 """The backward tile kernel: a window of rows against blocks of its keys, with five products for each block."""
 
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from attnbench.kernels.cpu.backward import tile_steps as steps
-from attnbench.kernels.cpu.backward.arguments import call_at, head_at, stage_at
-from attnbench.kernels.cpu.backward.jobs import put_query_gradient, read_row
+from attnbench.kernels.cpu.backward.arguments import call_at, stage_at, task_at
+from attnbench.kernels.cpu.backward.head import Head
+from attnbench.kernels.cpu.backward.softmax import SOFTMAX_BUFFERS, Block, Softmax, softmax_buffers
 from attnbench.kernels.cpu.backward.steps import clear_rows
-from attnbench.kernels.cpu.variant import Variant, pointer
+from attnbench.kernels.cpu.row_steps import Matrix
+from attnbench.kernels.cpu.simd import (
+    I8,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    Variable,
+    broadcast,
+    constant,
+    larger,
+    loop,
+    loop_while,
+    select,
+    smaller,
+    when,
+)
+from attnbench.kernels.cpu.tile_steps import lane_mask
+from attnbench.kernels.cpu.variant import Fields, Variant, as_real, step
 
 _BLOCK = 72  # keys
 _STRIP = 12  # blocks of a multiple of this leave no strip short
+_SLACK = 16  # keys past the block that may be read or written
 (
-    _Q_COLUMNS, _GRAD_COLUMNS, _Q_ROWS, _GRAD_ROWS, _K_ROWS, _Q_SUMS, _SCORES, _ALONG_VALUES, _PAIRS, _LSES, _DELTAS,
-    _LANE_ROWS, _KEYS, _BITS,
-) = range(14)  # fmt: skip
+    _Q_COLUMNS, _GRAD_COLUMNS, _Q_ROWS, _GRAD_ROWS, _Q_SUMS, _K_ROWS, _SCORES, _GRAD_WEIGHTS, _NARROWED, _LSES, _DELTAS,
+    _LANE_ROWS, _KEYS, _BITS, _SOFTMAX,
+) = range(15)  # fmt: skip
 
 
 def tile_buffers(variant: Variant, d: int, dv: int) -> list[int]:
     """The bytes of each scratch buffer."""
-    row, longest = variant.lanes * variant.real_bytes, max(d, dv) + 2 * variant.width
-    window, block = longest * row, _BLOCK * row
-    staged_keys = _BLOCK * longest * variant.real_bytes
-    return [*[window] * 4, staged_keys, window, block, block, 2 * block, row, row, 8 * variant.lanes, *[8 * _BLOCK] * 2]
+    row, longest = variant.lanes * variant.real_bytes, max(d, dv) + 4 * variant.width
+    window, staged_keys, block = longest * row, _BLOCK * longest * variant.real_bytes, _BLOCK * row
+    by_key = [8 * (_BLOCK + _SLACK)] * 2
+    return [
+        *[window] * 5,
+        staged_keys,
+        block,
+        block,
+        2 * block,
+        row,
+        row,
+        row,
+        *by_key,
+        *softmax_buffers(variant, _BLOCK),
+    ]
 
 
-def tile_job(variant: Any, address: int, stage_address: int, scratch: int) -> None:
+class _Side(NamedTuple):
+    """The same steps serve Q with K, and the gradient with V."""
+
+    rows: Matrix
+    keys: Matrix
+    sums: Matrix
+    columns: Value  # the addresses of buffers
+    staged_rows: Value
+    products: Value
+    factors: Value
+    scale: Value
+
+
+def _either(is_first: Value, first: Any, second: Any) -> Any:
+    if isinstance(first, Value):
+        return select(is_first, first, second)
+    return type(first)(*(_either(is_first, *pair) for pair in zip(first, second, strict=True)))
+
+
+def _each(first: _Side, second: _Side) -> Iterator[_Side]:
+    """A compiled loop, so that the steps are compiled once for both."""
+    for turn in loop(0, 2):
+        yield _either(turn.equals(0), first, second)
+
+
+class _Tiles:
+    """Writes the code of a job."""
+
+    def __init__(self, variant: Variant, args: Fields, stage: Fields, task: Fields, scratch: Value) -> None:
+        self.variant, self.args, self.stage, self.task = variant, args, stage, task
+        self.buffers = at = [
+            scratch + Pointer(stage.buffers, I64)[which] for which in range(_SOFTMAX + SOFTMAX_BUFFERS)
+        ]
+        self.head = head = Head(variant, args, stage, task)
+        self.softmax = Softmax(head, at[_SOFTMAX:])
+        self.keys, self.bits = Pointer(at[_KEYS], I32), Pointer(at[_BITS], I64)
+        # P and dS as words of adjacent rows, and dS as words of adjacent keys. Floats stay where S and dP were.
+        self.words = [at[_SCORES], at[_GRAD_WEIGHTS], at[_GRAD_WEIGHTS]]
+        if variant.pack == 2:
+            self.words = [at[_NARROWED] + i * 2 * _BLOCK * variant.lanes for i in range(3)]
+        scale, one = as_real(variant, args.scale), constant(variant.real, 1)
+        self.of_k = _Side(head.q, head.k, head.k_sums, at[_Q_COLUMNS], at[_Q_ROWS], at[_SCORES], self.words[1], scale)
+        self.of_v = _Side(
+            head.grad, head.v, head.v_sums, at[_GRAD_COLUMNS], at[_GRAD_ROWS], at[_GRAD_WEIGHTS], self.words[0], one
+        )
+
+    def _floats(self, address: Value) -> Pointer:
+        return Pointer(address, self.variant.real)
+
+    def run(self) -> None:
+        for item in loop(self.task.first, self.task.end):
+            row_count = self._open(item)
+            for count in self._blocks(item):
+                self._add_block(count, row_count)
+            self.head.put_query_gradients(item, self.buffers[_Q_SUMS])
+
+    def _open(self, item: Value) -> Value:
+        """Returns how many lanes are in use, as an even number."""
+        variant, buffers, used = self.variant, self.buffers, Variable(constant(I64, 0))
+        rows, readable = self.head.rows(item), Pointer(buffers[_LANE_ROWS], I32)
+        for lane in loop(0, variant.lanes):
+            readable[lane], used.value = larger(rows[lane], 0), select(rows[lane] < 0, used.value, lane + 1)
+        row_count = used.value + 1 & -2
+        self.head.read_rows(item, self._floats(buffers[_LSES]), self._floats(buffers[_DELTAS]))
+        self.softmax.open(item)
+        for side in _each(self.of_v, self.of_k):
+            steps.stage_columns(variant, side.rows, readable, self._floats(side.columns))
+            steps.stage_rows(variant, side.rows, readable, row_count, self._floats(side.staged_rows))
+        clear_rows.emit(variant, buffers[_Q_SUMS], self.args.partial_size, row_count, self.args.d)
+        return row_count
+
+    def _blocks(self, item: Value) -> Iterator[Value]:
+        """A loop that lists each block's keys, without the padded ones, and gives their number, which is even."""
+        span, key, left = (Variable(Pointer(self.stage.pieces, I64)[3 * item + i]) for i in range(3))
+        count, keys, bits = Variable(constant(I64, 0)), self.keys, self.bits
+        for _ in loop_while(lambda: left.value > 0):
+            halved = (left.value > _BLOCK) & (left.value < 2 * _BLOCK)  # two halves beat a full block and a stub
+            wanted = select(halved, (left.value // (2 * _STRIP) + 1) * _STRIP, _BLOCK)
+            count.value = constant(I64, 0)
+            for _ in loop_while(lambda: (left.value > 0) & (count.value < wanted)):  # noqa: B023
+                first, length = count.value, smaller(left.value, wanted - count.value)
+                self._list_keys(span, key, first, first + length)
+                left.value, count.value = left.value - length, first + length
+                if not self.variant.edge_bias:
+                    with when(self.task.padding > 0):
+                        count.value = first
+                        for at in loop(first, first + length):
+                            is_padded = Pointer(self.task.padding, I8)[keys[at].convert("sext", I64)]
+                            keys[count.value], bits[count.value] = keys[at], bits[at]
+                            count.value += 1 - is_padded.convert("zext", I64)
+            keys[count.value], bits[count.value] = keys[larger(count.value - 1, 0)], constant(I64, 0)
+            yield count.value + 1 & -2
+
+    def _list_keys(self, span: Variable, key: Variable, first: Value, end: Value) -> None:
+        starts, stops, at = Pointer(self.stage.starts, I32), Pointer(self.stage.stops, I32), Variable(first)
+        for _ in loop_while(lambda: at.value < end):
+            start, stop = (ends[span.value].convert("sext", I64) for ends in (starts, stops))
+            start, lanes = larger(start, key.value), Pointer(self.stage.bits, I64)[span.value]
+            length = smaller(stop - start, end - at.value)
+            for i in loop(0, length, 8):
+                self.keys[at.value + i] = (start + i).convert("trunc", I32) + constant(I32, range(8))
+                self.bits[at.value + i] = broadcast(lanes, 8)
+            key.value, at.value = start + length, at.value + length
+            span.value += 1
+        span.value -= (key.value < stops[span.value - 1].convert("sext", I64)).convert("zext", I64)
+
+    def _add_block(self, count: Value, row_count: Value) -> None:
+        variant, keys, lanes, staged = self.variant, self.keys, self.variant.lanes, self._floats(self.buffers[_K_ROWS])
+        for side in _each(self.of_v, self.of_k):  # K last, so that it is still in the first cache to be staged
+            columns, products = self._floats(side.columns), self._floats(side.products)
+            steps.multiply_keys(variant, columns, side.keys, keys, count, staged, products)
+        steps.stage_rows(variant, self.head.k, keys, count, staged)
+        self._differentiate(count)
+
+        by_key, q_sums = (
+            Pointer(self.words[2], variant.word),
+            Matrix(self.buffers[_Q_SUMS], self.args.partial_size, self.args.d),
+        )
+        steps.add_products(
+            variant,
+            lambda lane, word: by_key[word * lanes + lane],
+            staged,
+            count,
+            self.of_k.scale,
+            q_sums,
+            lambda lane: lane,
+            row_count,
+        )
+        for side in _each(self.of_k, self.of_v):
+            self._add_to_keys(side, count, row_count)
+
+    def _add_to_keys(self, side: _Side, count: Value, row_count: Value) -> None:
+        by_row, pitch = Pointer(side.factors, self.variant.word), self.variant.lanes // self.variant.pack
+        staged = self._floats(side.staged_rows)
+        steps.add_products(
+            self.variant,
+            lambda key, word: by_row[key * pitch + word],
+            staged,
+            row_count,
+            side.scale,
+            side.sums,
+            self.keys.__getitem__,
+            count,
+        )
+
+    def _differentiate(self, count: Value) -> None:
+        variant, lanes = self.variant, self.variant.lanes
+        scores, grad_weights, lses, deltas = (
+            self._floats(self.buffers[i]) for i in (_SCORES, _GRAD_WEIGHTS, _LSES, _DELTAS)
+        )
+        block = Block(self.keys, self.bits, scores, grad_weights, count)
+        for key, lane, *found in self.softmax.differentiate(
+            block, lambda key, lane: lane_mask(self.bits + key, lane, variant.width), lses, deltas, vectors=2
+        ):
+            if variant.pack == 2:
+                found = [[steps.to_bf16(x) for x in pair] for pair in found]
+                low, high = (x.convert("zext", I32) for x in found[1])
+                Pointer(self.words[2], I32)[key // 2 * lanes + lane] = low | (high << 16)
+            for address, pair in zip(self.words, found, strict=False):
+                for i, x in enumerate(pair):
+                    Pointer(address, x.kind)[(key + i) * lanes + lane] = x
+
+
+@step
+def _run(variant: Variant, args: Fields, stage: Fields, task: Fields, scratch: Value) -> None:
+    _Tiles(variant, args, stage, task, scratch).run()
+
+
+def tile_job(variant: Any, address: int, stage: int, scratch: int) -> None:
     """Item i is rows `rows[i]` against the keys that `pieces[i]` (a span, a key in it, and a count) picks.
 
     Each row's dQ goes to the partial `slots[i][lane]`, if that is >= 0.
     """
-    args, stage, head = call_at(address), stage_at(stage_address), head_at(scratch)
-    bounds, pieces, at = (
-        pointer(stage.bounds, np.int64),
-        pointer(stage.pieces, np.int64),
-        pointer(stage.buffers, np.int64),
-    )
-    starts, stops = pointer(stage.starts, np.int32), pointer(stage.stops, np.int32)
-    span_bits, padded = pointer(stage.bits, np.int64), pointer(head.padding, np.uint8)
-    lane_rows, lanes, size = pointer(scratch + at[_LANE_ROWS], np.int64), variant.lanes, variant.real_bytes
-    keys, bits = pointer(scratch + at[_KEYS], np.int64), pointer(scratch + at[_BITS], np.int64)
-    lses, deltas, q_sums, staged = (
-        scratch + at[_LSES],
-        scratch + at[_DELTAS],
-        scratch + at[_Q_SUMS],
-        scratch + at[_K_ROWS],
-    )
-    scores, along_values = scratch + at[_SCORES], scratch + at[_ALONG_VALUES]
-    weights, slopes, slopes_by_key = scores, along_values, along_values
-    if variant.pack > 1:
-        weights = scratch + at[_PAIRS]
-        slopes, slopes_by_key = weights + 2 * _BLOCK * lanes, weights + 4 * _BLOCK * lanes
-    # The same steps serve Q with K, and the gradient with V.
-    lengths, scales = (args.d, args.dv), (args.scale, 1.0)
-    by_row = (head.q, args.q_row), (head.grad, args.grad_row)
-    by_key = (head.k, args.k_row), (head.v, args.v_row)
-    sums = (head.k_sums, head.k_sums_row), (head.v_sums, head.v_sums_row)
-
-    for item in range(bounds[head.part], bounds[head.part + 1]):
-        rows, used = pointer(stage.rows + 4 * item * lanes, np.int32), 0
-        for lane in range(lanes):
-            lane_rows[lane] = max(rows[lane], 0)
-            if rows[lane] >= 0:
-                used = lane + 1
-                read_row(variant, args, head, rows[lane], lses + lane * size, deltas + lane * size)
-        row_count = used + used % 2
-        for side in range(2):
-            base, stride = by_row[side]
-            steps.stage_columns(variant, base, stride, lane_rows, lengths[side], scratch + at[_Q_COLUMNS + side])
-            steps.stage_rows(variant, base, stride, lane_rows, row_count, lengths[side], scratch + at[_Q_ROWS + side])
-        clear_rows(variant, q_sums, args.partial_size, row_count, args.d)
-
-        span, key, left = pieces[3 * item], pieces[3 * item + 1], pieces[3 * item + 2]
-        while left:
-            wanted = _BLOCK if left >= 2 * _BLOCK or left <= _BLOCK else (left // (2 * _STRIP) + 1) * _STRIP
-            count, stop, lanes_kept = 0, stops[span], span_bits[span]
-            while left and count < wanted:
-                if key == stop:
-                    span += 1
-                    key, stop, lanes_kept = starts[span], stops[span], span_bits[span]
-                keys[count], bits[count] = key, lanes_kept
-                count += 1 - padded[key] if head.padding else 1
-                key, left = key + 1, left - 1
-            if count % 2:
-                keys[count], bits[count] = keys[count - 1], 0
-                count += 1
-
-            for side in range(1, -1, -1):  # K last, so that it is still in the first cache to be staged
-                base, stride = by_key[side]
-                columns, products = scratch + at[_Q_COLUMNS + side], scratch + at[_SCORES + side]
-                steps.multiply_keys(variant, columns, base, stride, keys, count, lengths[side], staged, products)
-            steps.stage_rows(variant, head.k, args.k_row, keys, count, args.d, staged)
-            steps.differentiate_softmax(
-                variant, scores, along_values, bits, count, args.scale, lses, deltas, weights, slopes, slopes_by_key
-            )
-            steps.add_to_queries(
-                variant, slopes_by_key, staged, count, args.d, args.scale, q_sums, args.partial_size, row_count
-            )
-            for side in range(2):
-                base, stride = sums[side]
-                steps.add_to_keys(
-                    variant, weights if side else slopes, scratch + at[_Q_ROWS + side], row_count, lengths[side],
-                    scales[side], base, stride, keys, count,
-                )  # fmt: skip
-
-        slots = pointer(stage.slots + 4 * item * lanes, np.int32)
-        for lane in range(used):
-            if rows[lane] >= 0:
-                put_query_gradient(variant, args, head, rows[lane], slots[lane], q_sums + lane * args.partial_size)
+    _run(variant, call_at(address), stage_at(stage), task_at(scratch), scratch)
