@@ -79,7 +79,7 @@ def prepare(
         from attnbench.pytorch.tensors import tensor_prepare
 
         return tensor_prepare(_named(q, k, v, mask, causal, key_padding, scale, kernel) | options)
-    return Request(q, k, v, mask, causal, key_padding, scale, kernel, **options).forward()
+    return Request(q, k, v, mask, causal, key_padding, scale, kernel, **options).forward(once=False)
 
 
 def attention_backward(

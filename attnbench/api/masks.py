@@ -58,6 +58,21 @@ def _from_bits(bits: bytes, shape: tuple[int, ...], scores: Scores, find_padding
     return Loaded(load_masks(keep, scores[0], scores[1], scores[2:]), padding)
 
 
+def band_of(masks: HeadMasks) -> tuple[int, int] | None:
+    """(low, high), if there is one mask and its row i is the keys `i + low <= key < i + high`."""
+    mask = masks.masks[0]
+    if len(masks.masks) > 1 or not 0 < len(mask.starts) <= mask.shape[0]:
+        return None
+
+    def find() -> tuple[int, int] | None:
+        (m, n), rows = mask.shape, mask.run_rows()
+        low, high = int((mask.starts - rows).min()), int((mask.stops - rows).max())
+        entries = np.arange(high, m + high).clip(0, n).sum() - np.arange(low, m + low).clip(0, n).sum()
+        return (low, high) if entries == mask.nnz else None
+
+    return mask.cached(band_of, find)
+
+
 def checked_padding(given: Any, batch: int, n: int) -> NDArray[np.bool_]:
     padding = np.array(on_host(given), order="C", ndmin=2)
     if padding.dtype != bool:  # in a mask of ones and zeros, one usually means the opposite: keep this key

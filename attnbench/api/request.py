@@ -10,10 +10,11 @@ import numpy as np
 
 from attnbench.api import terms
 from attnbench.api.arrays import Copies, empty, empty_like_layout, library_of, readable, with_four_axes
-from attnbench.api.masks import Loaded, checked_padding, either, load
+from attnbench.api.masks import Loaded, as_booleans, band_of, checked_padding, either, load
 from attnbench.api.plans import PLANS, new_plan
 from attnbench.cores import default_threads
 from attnbench.errors import InputError
+from attnbench.kernels.cpu.direct.launch import DirectCall, bind_directly
 from attnbench.kernels.protocol import Plan, Prepared
 from attnbench.kernels.registry import KernelSpec
 from attnbench.problem.dtypes import INT8, dtype_of
@@ -125,18 +126,42 @@ class Request:
         self.mask = load(self.mask, self.scores, find_padding="edge_bias" not in self.terms)
         return self.mask
 
-    def forward(self, keep_layout: bool = False) -> "Request":
-        """Make ready to be called. With `keep_layout`, the output's axes lie in memory as q's do."""
+    def forward(self, keep_layout: bool = False, once: bool = True) -> "Request":
+        """Make ready to be called, `once` or often. With `keep_layout`, the output's axes lie in memory as q's do."""
         tensors, (batch, heads, m, _) = self.tensors, self.scores
         shape = batch, heads, m, tensors.v.shape[3]
         tensors.out = self._output(shape, tensors.q, keep_layout)
         if self.return_lse:
             tensors.lse = self.library.empty(shape[:3], self.dtype.summed)
-        plan = self._plan(backward=False)
         if self.dtype is INT8:
             tensors.scales = self._scales()
-        self.prepared = plan(tensors)
+        self.prepared = (once and self._bind_directly()) or self._plan(backward=False)(tensors)
         return self
+
+    def _bind_directly(self) -> Prepared | None:
+        """On a CPU, `auto` can do without a plan for a band or an array of booleans."""
+        tensors, (_, heads, m, n), padding, keep = self.tensors, self.scores, self.padding, None
+        if self.kernel != "auto" or self.library is not np or self.tuning or 0 in self.scores:
+            return None
+        if tensors.edge_bias is not None or (self.dtype is INT8 and self._has_terms()):
+            return None
+        low, high = -m, n
+        if self.mask is not None and (keep := as_booleans(self.mask, self.scores)) is None:
+            loaded = self.masks()
+            if (band := band_of(loaded.masks)) is None:
+                return None
+            (low, high), padding = band, either(loaded.padding, padding)
+        elif keep is not None and (keep.strides[3] != 1 or keep.shape[3] != n):
+            keep = np.ascontiguousarray(np.broadcast_to(keep, (*keep.shape[:3], n)))
+        if self.causal:
+            high = max(low, min(high, n - m + 1))
+        call = DirectCall(
+            heads, m, n, low, high, keep, padding, self.softcap, self.scale, self.threads, self.dtype.name
+        )
+        return bind_directly(call, tensors)
+
+    def _has_terms(self) -> bool:
+        return bool(self.terms or self.softcap or self.return_lse or self.tensors.slopes is not None)
 
     def __call__(self) -> Any:
         tensors = self._run()

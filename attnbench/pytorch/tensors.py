@@ -72,7 +72,7 @@ def as_tensors(results: Any) -> Any:
 
 def tensor_prepare(arguments: Arguments) -> Callable[[], Any]:
     with beside_pytorch(arguments):
-        request = request_for(arguments).forward(keep_layout=True)
+        request = request_for(arguments).forward(keep_layout=True, once=False)
 
     def call() -> Any:
         with beside_pytorch(arguments):

@@ -84,7 +84,7 @@ def test_a_prepared_call_keeps_what_it_needs_alive():
 
 def test_a_mask_keeps_its_plan_whatever_the_padding():
     q, k, v = inputs("fp32", 64, 64, 8, 8)
-    mask = attnbench.load_mask("window:n=64,radius=9")
+    mask = attnbench.load_mask("random:n=64,density=0.2")
     with record_stages() as first:
         attnbench.attention(q, k, v, mask, causal=True)
     with record_stages() as second:
