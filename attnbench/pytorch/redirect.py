@@ -1,0 +1,90 @@
+"""Sending a model's calls of PyTorch's attention elsewhere, for the length of a `with` block.
+
+The function's name is rebound, in PyTorch and in every module that imported it. A TorchFunctionMode would see each
+tensor operation of the model, and that costs more than attention does while generating.
+"""
+
+import sys
+import threading
+from types import ModuleType
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from attnbench.errors import InputError
+from attnbench.pytorch.sdpa import scaled_dot_product_attention
+
+_NAME = "scaled_dot_product_attention"
+_pytorch_attention = torch.nn.functional.scaled_dot_product_attention
+_open: list["Redirect"] = []  # the innermost comes last
+_lock = threading.Lock()
+
+
+class Redirect:
+    """While the block is open, it gets the calls of every thread."""
+
+    def __enter__(self) -> Self:
+        with _lock:
+            _open.append(self)
+            _rebind(_pytorch_attention, _redirected)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            _open.remove(self)
+            if not _open:
+                _rebind(_redirected, _pytorch_attention)
+
+    def attend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        raise NotImplementedError
+
+    def pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """To the block around this one, or else to PyTorch."""
+        if _open[0] is not self:
+            return _open[_open.index(self) - 1].attend(args, kwargs)
+        if torch.compiler.is_compiling() or not torch.overrides.has_torch_function((*args, *kwargs.values())):
+            return _pytorch_attention(*args, **kwargs)
+        # Subclasses of Tensor, such as CausalBias, recognise the function by comparing it with what its name holds.
+        setattr(torch.nn.functional, _NAME, _pytorch_attention)
+        try:
+            return _pytorch_attention(*args, **kwargs)
+        finally:
+            setattr(torch.nn.functional, _NAME, _redirected)
+
+
+def _redirected(*args: Any, **kwargs: Any) -> Tensor:
+    return _open[-1].attend(args, kwargs) if _open else _pytorch_attention(*args, **kwargs)
+
+
+def _rebind(old: Any, new: Any) -> None:
+    for module in list(sys.modules.values()):
+        # Of PyTorch's own names only the public one changes, since its compiler knows the function by the others.
+        if type(module) is ModuleType and vars(module).get(_NAME) is old and module is not torch._C._nn:
+            setattr(module, _NAME, new)
+
+
+class use_attnbench(Redirect):
+    """Inside this block, `scaled_dot_product_attention` runs on attnbench's kernels.
+
+    A call that they cannot do goes to PyTorch. `taken` and `passed_on` count the two kinds, outside compiled code,
+    and `reasons` says why calls were passed on.
+    """
+
+    def __init__(self) -> None:
+        self.taken = self.passed_on = 0
+        self.reasons: set[str] = set()
+
+    def attend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        counted = not torch.compiler.is_compiling()  # a count that changes would have every call compiled again
+        try:
+            out = scaled_dot_product_attention(*args, **kwargs)
+        except InputError as refusal:
+            if counted:
+                self.passed_on += 1
+                self.reasons.add(str(refusal))
+        else:
+            if counted:
+                self.taken += 1
+            return out
+        return self.pass_on(args, kwargs)
