@@ -1,7 +1,8 @@
 # yaml-language-server: $schema=schema.json
-# Fifteen workloads, `auto` against PyTorch. Needs the torch extra, and a C++ compiler for FlexAttention.
+# Fifteen workloads, `auto` against every peer.
+# Needs the torch, onnxruntime and openvino extras, and a C++ compiler for FlexAttention.
 # These head counts suit a CPU; for a GPU add --backend gpu --dtype fp16, and raise --batch to fill it.
-kernel: [auto, torch-sdpa, torch-cudnn, torch-flex, torch-sparse]
+kernel: [auto, torch-sdpa, torch-cudnn, torch-flex, torch-sparse, onnxruntime, openvino]
 d: 64
 budget: 1
 grids:

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=schema.json
-# Shapes away from the usual ones, `auto` against PyTorch. Needs the torch extra.
-kernel: [auto, torch-sdpa]
+# Shapes away from the usual ones, `auto` against the dense peers. Needs the torch, onnxruntime and openvino extras.
+kernel: [auto, torch-sdpa, onnxruntime, openvino]
 mask: dense:n=1024
 heads: 4
 grids:

@@ -26,6 +26,8 @@ _BUILT_IN: dict[Backend, dict[str, str]] = {
         "torch-flash": "peers.sdpa:CPU_FLASH",
         "torch-flex": "peers.flex:CPU_FLEX",
         "torch-sparse": "peers.sparse:CPU_SPARSE",
+        "onnxruntime": "peers.onnx_runtime:ONNX_RUNTIME",
+        "openvino": "peers.open_vino:OPENVINO",
     },
     "gpu": {
         "auto": "cuda.kernels:AUTO",

@@ -294,18 +294,19 @@ def test_a_dense_mask_too_large_is_refused_with_its_size():
         find_kernel("torch-sdpa", "cpu").prepare(problem, make_tensors(problem))
 
 
-def test_listing_and_asking_do_not_import_torch():
+def test_listing_and_asking_import_no_peers_library():
     script = """
 import sys, attnbench
 from attnbench.kernels.registry import find_kernel, kernel_names
 from attnbench.problem.dtypes import FP16
 problem = attnbench.Problem((attnbench.load_mask("causal:n=9"),), 1, 1, 1, 16, 16, FP16, 1.0, 1)
-peers = [find_kernel(name, at) for at in ("cpu", "gpu") for name in kernel_names(at) if name.startswith("torch-")]
+names = [(name, at) for at in ("cpu", "gpu") for name in kernel_names(at)]
+peers = [find_kernel(name, at) for name, at in names if name.startswith(("torch-", "onnx", "openvino"))]
 for peer in peers:
-    peer.unavailable(), peer.unsupported(problem), peer.impractical(problem)
-print(len(peers), "torch" in sys.modules)
+    peer.unavailable(), peer.unsupported(problem), peer.impractical(problem), peer.source_digest()
+print(len(peers), any(name in sys.modules for name in ("torch", "onnxruntime", "openvino")))
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["10", "False"]
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["12", "False"]
 
 
 @pytest.mark.gpu
