@@ -6,53 +6,50 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, cast
 
+from attnbench.affinity import allowed_cpus
+from attnbench.bench.messages import WorkerError
 from attnbench.cores import thread_environment
 from attnbench.measure.progress import Step, announce
+
+if TYPE_CHECKING:
+    from attnbench.bench.executor import Executor
 
 HEARTBEAT = 0.1  # seconds: the worker repeats a step no more often than this
 _SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "24"}  # idle for 2^24 cycles, a few milliseconds, and not a tenth of a second
 _SIGNAL_HINTS = {signal.SIGKILL.value: ", most likely for using too much memory"}
 
 
-class WorkerError(Exception):
-    """The worker died, hung, or met an error that is not the user's input. `status` is "crashed" or "timeout"."""
+class _Proxy:
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
 
-    def __init__(self, status: str, reason: str) -> None:
-        super().__init__(status, reason)
-        self.status, self.reason = status, reason
-
-    def __str__(self) -> str:
-        return self.reason
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._call, method)
 
 
 class Worker:
     """Starts on the first call, and again after it was closed or died. Its libraries load with `threads` set."""
 
-    def __init__(
-        self, threads: int, timeout: float = math.inf, shared_files: Sequence[int] = (), withheld: Collection[str] = ()
-    ) -> None:
+    def __init__(self, threads: int, shared_files: Sequence[int], withheld: Collection[str]) -> None:
         """`withheld` names variables of this process's environment that the worker must not see."""
         self._environment = {name: value for name, value in os.environ.items() if name not in withheld}
-        self.threads, self.timeout, self._shared_files = threads, timeout, shared_files
+        self.threads, self.timeout, self._shared_files = threads, math.inf, shared_files
         self._process: subprocess.Popen[bytes] | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        # Typed as the real thing, so that mypy checks every call that crosses to the worker.
+        self.executor = cast("Executor", _Proxy(self._call))
 
     @property
     def running(self) -> bool:
         return self._process is not None
 
-    def call(self, function: Any, *arguments: Any) -> Any:
-        """Run a picklable function, or one named "module:function", in the worker, and return its result.
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """Run a method of the worker's Executor, and return its result.
 
         The timeout runs from each `announce(text, limited=True)` there to the next announcement. InputError and
         OSError are raised again here; all else is a WorkerError.
@@ -61,7 +58,7 @@ class Worker:
         try:
             if self._process is None:
                 self._start()
-            self._pipe.send((function, arguments))
+            self._pipe.send((method, arguments))
             while self._pipe.poll(min(self.timeout + HEARTBEAT, 1e6) if step.limited else None):
                 if not isinstance(message := self._pipe.recv(), Step):
                     break
@@ -84,14 +81,17 @@ class Worker:
         self._guard = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, process_group=0)
         self._pipe, far_end = Pipe()
         with far_end:
+            descriptors = [far_end.fileno(), *self._shared_files]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "attnbench.bench.serve", str(far_end.fileno())],
+                [sys.executable, "-P", "-u", "-m", "attnbench.bench.serve", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what a kernel prints must not get among the results
                 env=_SHORT_SPIN | self._environment | thread_environment(self.threads),
-                pass_fds=[far_end.fileno(), *self._shared_files],
+                pass_fds=descriptors,
                 process_group=self._guard.pid,
             )
+        if hasattr(os, "sched_setaffinity"):  # OpenMP may have pinned this thread, and the worker would inherit that
+            os.sched_setaffinity(self._process.pid, allowed_cpus())
 
     def close(self, grace: float = 0) -> int | None:
         """End the worker and its children, and return its exit code."""

@@ -9,7 +9,6 @@ import typer
 from attnbench.problem.case import OPTIONS, Option
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-_REPEATABLE = ("head_mask", "dtype", "lengths", "kernel", "kernel_arg")
 
 
 def with_case_options(command: Command) -> Command:
@@ -23,7 +22,7 @@ def with_case_options(command: Command) -> Command:
 
 
 def _parameter(option: Option) -> inspect.Parameter:
-    kind: Any = bool if not option.metavar else list[str] if option.name in _REPEATABLE else str
+    kind: Any = bool if not option.metavar else list[str]
     shown = f" [default: {option.default}]" if option.default or option.name == "seed" else ""
     flag = typer.Option(f"--{option.name.replace('_', '-')}", metavar=option.metavar or None, help=option.help + shown)
     annotation = Annotated[kind | None, flag]

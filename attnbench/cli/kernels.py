@@ -11,7 +11,7 @@ def kernels(
     style: Annotated[Literal["table", "json"], typer.Option("--format", help="How to print the list.")] = "table",
 ) -> None:
     """List the kernels that can run here, and for the rest why not and what to install."""
-    from attnbench.bench.lineup import list_kernels
+    from attnbench.bench.selection import list_kernels
     from attnbench.results.table import wrapped
 
     found, width = list_kernels(), shutil.get_terminal_size().columns

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -33,8 +33,8 @@ def run(
     **options: Any,
 ) -> None:
     """Check and time kernels on one mask."""
-    from attnbench.bench.run import cases_of
     from attnbench.cli.display import say
+    from attnbench.problem.options import cases_of
     from attnbench.results.file import appending
     from attnbench.results.table import left_out_notes
 
@@ -71,16 +71,14 @@ def _check_output(output: Path, style: Format | None) -> None:
 
 
 def _measure(cases: Sequence[Case], keep: Callable[[Result], None]) -> tuple[list[Result], list[Result]]:
-    from attnbench.bench.hosts import Workers
+    from attnbench.bench.messages import WorkerError
     from attnbench.bench.runner import Runner
-    from attnbench.bench.worker import WorkerError
     from attnbench.cli.display import showing_progress
 
     results: list[Result] = []
     left_out: list[Result] = []
     entries: list[list[Result]] = []
-    with closing(Workers()) as host, showing_progress():
-        runner = Runner(host)
+    with Runner() as runner, showing_progress():
         for case in reversed(cases):  # all are vetted before any runs, and the first is then the one in memory
             try:
                 entries.insert(0, runner.entries(case))
@@ -114,17 +112,16 @@ def _profile(cases: Sequence[Case]) -> None:
         raise InputError("--profile runs one kernel in one type: name it with --kernel, such as --kernel auto")
     os.environ.update(thread_environment(case.thread_count))  # before NumPy loads
 
-    from attnbench.bench.hosts import ThisProcess
+    from attnbench.bench.messages import WorkerError
     from attnbench.bench.runner import Runner
-    from attnbench.bench.worker import WorkerError
     from attnbench.cli.display import say
 
-    runner = Runner(ThisProcess())
+    runner = Runner(isolate=False)
     entry = runner.entries(case)[0]
     if entry["status"]:
         raise InputError(f"{entry['kernel']} cannot run: {entry['reason']}")
     try:
-        detail = runner.host.call(case, "profile", case, entry)
+        detail = runner.profile(case, entry)
     except WorkerError as error:
         say(f"{entry['kernel']} crashed: {error}")
         raise typer.Exit(1) from None

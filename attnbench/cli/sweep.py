@@ -35,8 +35,8 @@ def sweep(
 
     Any option of `run` that is given here replaces the config's, and --mask may be a folder or a glob.
     """
-    from attnbench.bench.run import parse_options
     from attnbench.cli.display import say
+    from attnbench.problem.options import parse_axes
     from attnbench.results.exports import printable
     from attnbench.sweeps.config import config_schema, load_cases, shipped_configs
     from attnbench.sweeps.sweep import shard_of, vet_names
@@ -46,7 +46,7 @@ def sweep(
         return
     if config is None:
         raise InputError(f"name a YAML file, or a shipped config: {', '.join(shipped_configs())}")
-    cases = load_cases(config, parse_options(options))
+    cases = load_cases(config, parse_axes(options))
     cases = cases if shard is None else shard_of(cases, shard)
     if dry_run:
         if cluster is None:  # a cluster's nodes may have kernels that are not installed here

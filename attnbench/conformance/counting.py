@@ -8,6 +8,7 @@ counts its own stretch of keys, so that no count is too large for an 8-bit outpu
 import numpy as np
 
 from attnbench.conformance.values import Array
+from attnbench.problem.inputs import Arrays
 from attnbench.problem.problem import Problem
 
 _MOST_IN_A_CHANNEL = 16
@@ -17,9 +18,9 @@ def heads_to_count(keys: int, dv: int) -> int:
     return -(-keys // (_MOST_IN_A_CHANNEL * dv))
 
 
-def one_hot(q: Array, k: Array, v: Array, scale: float) -> None:
-    q[...] = 0
-    v[...] = _counters(*v.shape[1:])
+def one_hot(inputs: Arrays, scale: float) -> None:
+    inputs["q"][...] = 0
+    inputs["v"][...] = _counters(*inputs["v"].shape[1:])
 
 
 def _counters(heads: int, n: int, dv: int) -> Array:

@@ -5,23 +5,24 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from attnbench.conformance.cases import CASES, Case
+from attnbench.conformance.cases import ALL_CASES
 from attnbench.conformance.counting import miscount
+from attnbench.conformance.scenario import Scenario
 from attnbench.cores import usable_cores
-from attnbench.devices.device import Device
+from attnbench.devices.device import Device, Outputs
 from attnbench.devices.lookup import get_device, why_unavailable
 from attnbench.errors import InputError, TooLargeError, UnsupportedError
 from attnbench.kernels.protocol import Backend, Kernel, why_unsupported
 from attnbench.kernels.registry import KernelSpec, find_kernel
 from attnbench.kernels.tuning import require_tunable
-from attnbench.measure.exam import Exam
-from attnbench.measure.gold import widened
+from attnbench.measure.harness import Harness
+from attnbench.measure.operations import Operation, operation_of
+from attnbench.measure.operations.scores import widened
 from attnbench.measure.progress import announce
-from attnbench.measure.reference import build_reference
+from attnbench.measure.reference import build_reference, compute_golds
 from attnbench.problem.dtypes import DTYPES, INT8
-from attnbench.problem.inputs import Inputs, draw_inputs, round_inputs
+from attnbench.problem.inputs import Arrays, Inputs, draw_inputs, round_inputs
 from attnbench.problem.options import suggestion
-from attnbench.problem.problem import Problem
 from attnbench.problem.quantise import INT8_MAX
 from attnbench.problem.usage import used_keys
 
@@ -42,17 +43,21 @@ def check_case(
     seed: int = 0,
     kernel_args: Mapping[str, Any] | None = None,
     device: Device | None = None,
+    mode: str = "forward",
 ) -> Outcome:
     """Run the case in this process; what the kernel raises is passed on.
 
     A name that both backends have means the CPU's kernel unless `backend` says otherwise.
     """
-    for name, known in ((case, CASES), (dtype, DTYPES)):
+    for name, known in ((case, ALL_CASES), (dtype, DTYPES), (mode, ("forward", "backward"))):
         if name not in known:
             raise InputError(f"there is no {name!r}; {suggestion(name, known)}")
     announce("loading", limited=True)
     found, tuning = _find(kernel, device.backend if device else backend), kernel_args or {}
-    problem = _problem(CASES[case], dtype, threads or usable_cores(), seed)
+    if (dtype, mode) == ("int8", "backward"):
+        return Outcome("unsupported", "int8 has no backward pass")
+    scenario = ALL_CASES[case]
+    problem = scenario.problem(DTYPES[dtype], mode == "backward", threads or usable_cores(), seed)
     if (
         reason := found.unavailable()
         or (not device and why_unavailable(found.backend))
@@ -61,16 +66,21 @@ def check_case(
         return Outcome("unsupported", reason)
     require_tunable(found, tuning)
     announce("computing gold")
-    device = device or get_device(found.backend)
-    unrounded, inputs = _inputs(CASES[case], problem, seed)
+    device, operation = device or get_device(found.backend), operation_of(problem)
+    unrounded, inputs = _inputs(scenario, operation, seed)
+
+    def count_keys(outputs: Outputs) -> str | None:
+        if not scenario.counts_keys or problem.backward:
+            return None
+        return miscount(problem, device.download(widened(outputs["out"], reference.given.inputs.scales.out)))
+
     try:
-        exam = Exam(problem, inputs, build_reference(problem, unrounded, inputs, device), device)
-        fault = _count_keys(exam, found, tuning) if CASES[case].counts_keys else None
-        findings = exam.examine(found, tuning)
+        reference = build_reference(operation, inputs, compute_golds(operation, unrounded, inputs, device))
+        findings = Harness(operation, reference, device).examine(found, tuning, inspect=count_keys)
     except (UnsupportedError, TooLargeError) as error:
         return Outcome("unsupported", str(error))
-    fault, worst = fault or findings.fault, findings.accuracy.error if findings.accuracy else None
-    return Outcome("failed" if fault else "passed", fault or "", worst, findings.tolerance)
+    worst = findings.accuracy.error if findings.accuracy else None
+    return Outcome("failed" if findings.fault else "passed", findings.fault or "", worst, findings.tolerance)
 
 
 def _find(spec: KernelSpec, backend: Backend | None) -> Kernel:
@@ -79,29 +89,13 @@ def _find(spec: KernelSpec, backend: Backend | None) -> Kernel:
     raise InputError(f"{spec} is not a {backend} kernel")
 
 
-def _problem(case: Case, dtype: str, threads: int, seed: int) -> Problem:
-    rng = np.random.default_rng(seed)
-    sizes = case.batch, case.heads, case.kv_heads or case.heads, case.d, case.dv or case.d
-    scale = case.scale or case.d**-0.5
-    return Problem(case.masks(rng), *sizes, DTYPES[dtype], scale, threads, case.key_padding(rng), case.layout)
-
-
-def _inputs(case: Case, problem: Problem, seed: int) -> tuple[Inputs, Inputs]:
+def _inputs(scenario: Scenario, operation: Operation, seed: int) -> tuple[Arrays, Inputs]:
     """Before and after rounding."""
-    unrounded = draw_inputs(problem, seed=seed)
-    case.values(unrounded.q, unrounded.k, unrounded.v, problem.scale)
-    inputs = round_inputs(unrounded, problem.dtype)
-    if case.spoil_idle_keys:
-        idle = ~np.broadcast_to(used_keys(problem), inputs.k.shape[:3])
-        inputs.k[idle] = inputs.v[idle] = INT8_MAX if problem.dtype is INT8 else np.nan
+    problem = operation.problem
+    unrounded = draw_inputs(problem, operation.inputs, seed=seed)
+    scenario.values(unrounded, problem.scale)
+    inputs = round_inputs(unrounded, operation.inputs)
+    if scenario.spoil_idle_keys:
+        idle = ~used_keys(problem)
+        inputs.arrays["k"][idle] = inputs.arrays["v"][idle] = INT8_MAX if problem.dtype is INT8 else np.nan
     return unrounded, inputs
-
-
-def _count_keys(exam: Exam, kernel: Kernel, tuning: Mapping[str, Any]) -> str | None:
-    announce("running", limited=True)
-    out, wanted = kernel.prepare(exam.problem, exam.tensors, **tuning).call(), exam.tensors.out
-    exam.device.synchronise()
-    announce("checking")
-    if not isinstance(out, type(wanted)) or (out.shape, out.dtype) != (wanted.shape, wanted.dtype):
-        return None  # the exam says what is wrong with it
-    return miscount(exam.problem, exam.device.download(widened(out, exam.tensors.scales.out)))

@@ -1,6 +1,8 @@
 """The host's processor, and its timer."""
 
+import ctypes
 import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.cores import usable_cores
-from attnbench.devices.device import Device, Stopwatch
+from attnbench.devices.device import Collector, Device, Outputs, Stopwatch
 from attnbench.kernels.protocol import Backend, Prepared
 from attnbench.memory import require_memory
 
 _ASSUMED_CACHE = 128 << 20  # where the system does not publish its caches
+_C_LIBRARY = ctypes.CDLL(None)
 
 
 class CpuDevice(Device):
@@ -37,17 +40,33 @@ class CpuDevice(Device):
     def require_memory(self, size: float, what: str) -> None:
         require_memory(size, what)
 
+    def restart_memory_peak(self) -> int | None:
+        if trim := getattr(_C_LIBRARY, "malloc_trim", None):  # or a kernel could reuse freed memory unseen
+            trim(0)
+        try:
+            Path("/proc/self/clear_refs").write_text("5")
+        except OSError:  # macOS, and some sandboxes
+            return None
+        return _resident("VmRSS")
+
+    def memory_peak(self) -> int:
+        return _resident("VmHWM")
+
     def stopwatch(self, prepared: Prepared, cache: str) -> Stopwatch:
         call = prepared.call
 
-        def sample() -> float:
+        def timed_call() -> tuple[float, Any]:
             if cache == "cold":
                 self._overwrite_caches()
             start = perf_counter_ns()
-            call()
-            return (perf_counter_ns() - start) / 1e6
+            returned = call()
+            return (perf_counter_ns() - start) / 1e6, returned
 
-        return Stopwatch(sample, call)
+        def observe(collect: Collector) -> tuple[float, Outputs]:
+            milliseconds, returned = timed_call()
+            return milliseconds, collect(returned)
+
+        return Stopwatch(lambda: timed_call()[0], observe)
 
     def describe(self) -> dict[str, str]:
         return {"device": processor_name()}
@@ -62,6 +81,12 @@ class CpuDevice(Device):
             list(pool.map(lambda part: np.add(part, 1, out=part), self._filler))
 
 
+def _resident(counter: str) -> int:
+    """Less the pages of files, which are libraries' code."""
+    kilobytes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text(errors="replace")))
+    return (int(kilobytes[counter]) - int(kilobytes["RssFile"])) << 10
+
+
 def _cache_bytes() -> int:
     sizes = {
         (path.parent.name, path.with_name("shared_cpu_list").read_text()): int(path.read_text().rstrip("K\n")) << 10
@@ -74,6 +99,14 @@ def _cache_bytes() -> int:
 def processor_name() -> str:
     if sys.platform == "darwin":
         return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
-    with open("/proc/cpuinfo") as lines:
-        names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-        return next(names, platform.machine())
+    return name_in_cpuinfo(Path("/proc/cpuinfo").read_text())
+
+
+def name_in_cpuinfo(text: str) -> str:
+    """Arm processors have no name there, only the numbers of their maker and model. LLVM knows most of those."""
+    facts = dict(reversed(re.findall(r"(?m)^(.+?)\s*:[ \t]*(.*)$", text)))
+    if "CPU part" not in facts:
+        return facts.get("model name", platform.machine()).strip()
+    from llvmlite.binding import get_host_cpu_name
+
+    return f"{platform.machine()} {get_host_cpu_name()} (maker {facts['CPU implementer']}, part {facts['CPU part']})"

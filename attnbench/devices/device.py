@@ -9,12 +9,17 @@ from numpy.typing import NDArray
 
 from attnbench.kernels.protocol import Backend, Prepared
 
+Outputs = dict[str, Any]  # a call's output arrays, by name
+Collector = Callable[[Any], Outputs]  # finds them, given what the call returned
+
 
 class Stopwatch(NamedTuple):
     """One kernel call in the form in which it is timed: on a GPU, often a graph."""
 
     sample: Callable[[], float]  # run it once; return milliseconds
-    replay: Callable[[], Any]  # run the very same thing once, wait for it, and return its output
+    observe: Callable[
+        [Collector], tuple[float, Outputs]
+    ]  # the same, with the outputs as they were when the clock stopped
 
 
 class Device(ABC):
@@ -38,6 +43,14 @@ class Device(ABC):
     @abstractmethod
     def require_memory(self, size: float, what: str) -> None:
         """Raise TooLargeError unless `size` more bytes fit on the device."""
+
+    @abstractmethod
+    def restart_memory_peak(self) -> int | None:
+        """Give back what allocators merely cache, and return the bytes in use; None if the system does not say."""
+
+    @abstractmethod
+    def memory_peak(self) -> int:
+        """The most bytes that were in use since then."""
 
     @abstractmethod
     def stopwatch(self, prepared: Prepared, cache: str) -> Stopwatch:

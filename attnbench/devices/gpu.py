@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnbench.devices.device import Device, Stopwatch
+from attnbench.devices.device import Collector, Device, Outputs, Stopwatch
 from attnbench.kernels.cuda.program import Program
 from attnbench.kernels.cuda.runtime import Gpu, current_gpu
 from attnbench.kernels.protocol import Backend, Prepared
@@ -37,9 +37,19 @@ class GpuDevice(Device):
     def require_memory(self, size: float, what: str) -> None:
         self._gpu.require_memory(size, what)
 
+    def restart_memory_peak(self) -> int:
+        self.synchronise()
+        self._gpu.release_cached_memory()
+        return self.memory_peak()
+
+    def memory_peak(self) -> int:
+        """CuPy's allocator and PyTorch's keep all that they have taken, so what is in use now is the peak."""
+        free, total = self.xp.cuda.runtime.memGetInfo()
+        return total - free
+
     def stopwatch(self, prepared: Prepared, cache: str) -> Stopwatch:
         timer = _Timer(self._gpu, _as_graph(self._gpu, prepared.call) if prepared.capturable else prepared.call, cache)
-        return Stopwatch(timer.sample, timer.replay)
+        return Stopwatch(timer.sample, timer.observe)
 
     def describe(self) -> dict[str, str]:
         return {
@@ -81,37 +91,52 @@ class _Timer:
         self._filler = None
         if cache == "cold":
             self._filler = gpu.empty((2 * gpu.specs.l2_bytes,), np.uint8, "overwriting the L2 cache")
-        self._out: Any = None
+        self._returned: Any = None
 
     def _hold(self) -> None:
         self._gpu.bind(self._spin, (1,), (1,), [np.int64(self._hold_seconds * _CYCLES_A_SECOND)])()
 
     def sample(self) -> float:
-        while True:
-            self._out = None  # a kernel that allocates its output can then reuse the last one
-            began = perf_counter()
-            self._hold()
-            if self._filler is not None:
-                self._filler.data.memset_async(0, self._filler.nbytes)
-            self._start.record()
-            self._out = self._call()
-            self._stop.record()
-            late, queueing = self._start.done, perf_counter() - began
-            self._cuda.runtime.deviceSynchronize()
-            # A call that synchronises is late whatever the hold, and its waiting is its own cost.
-            if not late or self._hold_seconds >= _LONGEST_HOLD:
-                return self._cuda.get_elapsed_time(self._start, self._stop)
-            self._hold_seconds = min(_LONGEST_HOLD, 2 * max(self._hold_seconds, queueing))
+        while (milliseconds := self._time(lambda: None, lambda: None)) is None:
+            pass
+        return milliseconds
 
-    def replay(self) -> Any:
-        """The output as the timed stream sees it, which is how work that the events would miss shows up as wrong.
+    def observe(self, collect: Collector) -> tuple[float, Outputs]:
+        """The outputs as the timed stream sees them, which is how work that the events would miss shows up as wrong.
 
-        Work on another stream that ends during the hold is overwritten, and work that ends late is not in the copy.
+        Work on another stream that ends during the hold is undone, and work that ends late is not in the copy.
         """
-        self._hold()
-        if self._out is not None:
-            self._out.fill(np.nan if self._out.dtype != np.int8 else -128)
-        self._out = self._call()
-        seen = self._out.copy()
+        before = [(array, array.copy()) for array in collect(self._returned).values()]
+        seen: Outputs = {}
+
+        def undo() -> None:
+            while before:  # and let go of each, so that the kernel can reuse its memory
+                array, values = before.pop()
+                array[...] = values
+
+        def copy() -> None:
+            seen.update((name, array.copy()) for name, array in collect(self._returned).items())
+
         self._cuda.runtime.deviceSynchronize()
-        return seen
+        self._time(undo, copy)  # never repeated, since only the first call meets new inputs
+        return self._cuda.get_elapsed_time(self._start, self._stop), seen
+
+    def _time(self, before: Callable[[], None], after: Callable[[], None]) -> float | None:
+        """None if the hold was too short, and has been lengthened."""
+        self._returned = None  # a kernel that allocates its output can then reuse the last one
+        began = perf_counter()
+        self._hold()
+        before()
+        if self._filler is not None:
+            self._filler.data.memset_async(0, self._filler.nbytes)
+        self._start.record()
+        self._returned = self._call()
+        self._stop.record()
+        late, queueing = self._start.done, perf_counter() - began
+        after()
+        self._cuda.runtime.deviceSynchronize()
+        # A call that synchronises is late whatever the hold, and its waiting is its own cost.
+        if not late or self._hold_seconds >= _LONGEST_HOLD:
+            return self._cuda.get_elapsed_time(self._start, self._stop)
+        self._hold_seconds = min(_LONGEST_HOLD, 2 * max(self._hold_seconds, queueing))
+        return None

@@ -58,7 +58,7 @@ class Kernel:
         """A hash that changes whenever the kernel's source, its binary or a library under it does."""
         from attnbench.kernels.digest import class_digest
 
-        return class_digest(type(self))
+        return class_digest(type(self), self.libraries)
 
     def plan(self, problem: Problem, **tuning: Any) -> Plan:
         """Plan and compile, inside `attnbench.stages.stage("plan")` and `stage("compile")`.

@@ -13,11 +13,18 @@ class Step(NamedTuple):
 
 Listener = Callable[[Step], None]
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_STARTING = Step("starting", limited=False)
+_last_step = ContextVar("step", default=_STARTING)
 
 
 def announce(text: str, limited: bool = False) -> None:
+    _last_step.set(step := Step(text, limited))
     if listener := _listener.get():
-        listener(Step(text, limited))
+        listener(step)
+
+
+def last_step() -> Step:
+    return _last_step.get()
 
 
 @contextmanager

@@ -8,30 +8,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.devices.device import Device
-from attnbench.measure.error import half_step, row_errors, tolerance_for
-from attnbench.measure.gold import Gold, compute_gold, square_norms
+from attnbench.measure.error import half_step, row_errors
+from attnbench.measure.operations import Forward, Operation
+from attnbench.measure.operations.operation import Expected, Gold
 from attnbench.problem.dtypes import INT8
-from attnbench.problem.inputs import Inputs, draw_inputs, rewritten, round_inputs, shapes_of
+from attnbench.problem.inputs import Arrays, Inputs, draw_inputs, negated, round_inputs
 from attnbench.problem.problem import Problem
 from attnbench.problem.quantise import scale_for
 from attnbench.problem.tensors import Scales
+from attnbench.problem.usage import row_lengths
 
-_SPOT_ROWS = 32  # of each head: for the check after timing, and for trying the check itself
+_SPOT_ROWS = 32  # of each head: those that an audit changes, and those on which the check itself is tried
 _LOSS_ROWS = 256
 _PROBE_SEED = 2**32
 _INT8_PROBE_SCORES = 6.0  # their deviation: a few keys then hold a row's weight, so its output is large at any length
+_LARGEST_PROBE_SCORES = 30.0
+_TERMS = ("bias", "edge_bias", "alibi", "softcap", "sinks")
 
 
 class Answer(NamedTuple):
+    """Complete inputs, and what they should give."""
+
+    inputs: Inputs
     gold: Gold
-    scales: Scales
-    tolerance: float
+
+
+class Golds(NamedTuple):
+    """The costly part of a Reference, which is worth handing to the next process."""
+
+    given: Gold
+    altered: Gold  # of the altered rows at least
+    probe: Gold | None
+    unrounded: Gold | None
 
 
 class Reference(NamedTuple):
     given: Answer
-    rewritten: Answer  # sampled rows, for the inputs as they are rewritten after timing
-    probe: Answer | None  # for `probe_inputs`, where the given inputs cannot tell right from wrong
+    altered: Answer  # some rows of Q are negated, so that scores which were kept from an earlier call are wrong
+    probe: Answer | None  # other inputs, where the given ones cannot tell right from wrong
     unrounded: Gold | None  # sampled rows, for the loss of a narrow type
 
 
@@ -46,51 +60,119 @@ def sample_rows(problem: Problem, count: int | None) -> NDArray[Any] | None:
     return np.array(sorted(list(dict.fromkeys(np.append(np.array(telling), drawn).tolist()))[:count]))
 
 
-def answer_for(problem: Problem, inputs: Inputs, device: Device, rows: NDArray[Any] | None = None) -> Answer:
-    """Gold for rounded inputs, with the tolerance and, for int8, the output scale that it calibrates."""
-    gold, scales = compute_gold(problem, inputs, device, rows), inputs.scales
-    if problem.dtype is INT8:
-        scales = scales._replace(out=scale_for(max(float(gold.out.max()), -float(gold.out.min()))))
-    return Answer(gold, scales, tolerance_for(problem, gold))
+def compute_golds(
+    operation: Operation, unrounded: Arrays, inputs: Inputs, device: Device, sampled_rows: int | None = None
+) -> Golds:
+    problem = operation.problem
+    given = operation.gold(inputs, device, sample_rows(problem, sampled_rows))
+    spot_rows = _spot_rows(problem, given)
+    altered = operation.gold(_altered(inputs, spot_rows), device, spot_rows)
+    probe = loss = None
+    if _could_hide_a_fault(problem, inputs, given, device):
+        probe = operation.gold(_probe_inputs(operation), device, given.rows)
+    if "out" in operation.outputs and problem.dtype.stored.itemsize < 4:
+        loss = operation.gold(Inputs(unrounded), device, sample_rows(problem, _LOSS_ROWS))
+    return Golds(given, altered, probe, loss)
 
 
-def build_reference(
-    problem: Problem, unrounded: Inputs, inputs: Inputs, device: Device, sampled_rows: int | None = None
-) -> Reference:
-    rows = sample_rows(problem, sampled_rows)
-    given = answer_for(problem, inputs, device, rows)
-    later = answer_for(problem, rewritten(inputs), device, sample_rows(problem, _SPOT_ROWS))
-    probe = answer_for(problem, probe_inputs(problem), device, rows) if _blind(problem, inputs, given, device) else None
-    loss = None
-    if problem.dtype.stored.itemsize < 4:
-        loss = compute_gold(problem, unrounded, device, sample_rows(problem, _LOSS_ROWS))
-    return Reference(given, later._replace(scales=given.scales), probe, loss)
+def build_reference(operation: Operation, inputs: Inputs, golds: Golds) -> Reference:
+    given = answer_for(operation.problem, inputs, golds.given)
+    altered = _altered(given.inputs, _spot_rows(operation.problem, golds.given))
+    return Reference(
+        given,
+        Answer(Inputs(altered.arrays | golds.altered.derived, altered.scales), _patched(golds.given, golds.altered)),
+        golds.probe and answer_for(operation.problem, _probe_inputs(operation), golds.probe),
+        golds.unrounded,
+    )
 
 
-def probe_inputs(problem: Problem) -> Inputs:
-    """Rounded inputs on which every row's output is far from zero and from the mean of V."""
-    inputs = draw_inputs(problem, seed=_PROBE_SEED)
-    wanted, drawn = _INT8_PROBE_SCORES if problem.dtype is INT8 else 1.0, abs(problem.scale) * math.sqrt(problem.d)
-    for array in (inputs.q, inputs.k):
-        array *= min(math.sqrt(wanted / drawn), 1e3) if drawn else 1  # the cap keeps fp16 finite
-    return round_inputs(inputs, problem.dtype)
+def answer_for(problem: Problem, inputs: Inputs, gold: Gold) -> Answer:
+    return Answer(Inputs(inputs.arrays | gold.derived, _calibrated(problem, inputs.scales, gold)), gold)
 
 
-def _blind(problem: Problem, inputs: Inputs, given: Answer, device: Device) -> bool:
-    """Whether writing zeros could pass in some row, or averaging V in many."""
-    gold, out_scale = given.gold, given.scales.out
-    sizes = np.sqrt(square_norms(np, gold.out)) + gold.spread
-    if (sizes <= 4 * half_step(problem.dtype, out_scale) * math.sqrt(problem.dv)).any(where=gold.lengths > 0):
+def _calibrated(problem: Problem, scales: Scales, gold: Gold) -> Scales:
+    if problem.dtype is not INT8:
+        return scales
+    out = gold.outputs["out"].values
+    return scales._replace(out=scale_for(max(float(out.max()), -float(out.min()))))
+
+
+def _spot_rows(problem: Problem, gold: Gold) -> NDArray[Any]:
+    """Some of the rows that this gold holds."""
+    if gold.rows is not None:
+        return gold.rows[:: -(-len(gold.rows) // _SPOT_ROWS)]
+    return np.arange(problem.m) if (rows := sample_rows(problem, _SPOT_ROWS)) is None else rows
+
+
+def _altered(inputs: Inputs, rows: NDArray[Any]) -> Inputs:
+    q = inputs.arrays["q"].copy()
+    q[:, :, rows] = negated(q[:, :, rows], np.ones(q.shape[3], bool))
+    return Inputs(inputs.arrays | {"q": q}, inputs.scales)
+
+
+def _patched(whole: Gold, part: Gold) -> Gold:
+    """The whole, with the rows that the part holds taken from there."""
+    if part.rows is None:
+        return part
+    places = part.rows if whole.rows is None else np.searchsorted(whole.rows, part.rows)
+    outputs = {name: Expected(values.copy(), sizes.copy()) for name, (values, sizes) in whole.outputs.items()}
+    for name, expected in outputs.items():
+        expected.values[:, :, places], expected.sizes[:, :, places] = part.outputs[name]
+    return whole._replace(outputs=outputs, tolerance=max(whole.tolerance, part.tolerance))
+
+
+def _probe_inputs(operation: Operation) -> Inputs:
+    """Rounded inputs on which each term matters, and every row's output is far from zero and from the mean of V."""
+    problem = operation.problem
+    arrays = draw_inputs(problem, operation.inputs, seed=_PROBE_SEED)
+    deviation = _INT8_PROBE_SCORES if problem.dtype is INT8 else 1.0
+    if problem.softcap:
+        deviation = max(deviation, min(problem.softcap / 2, _LARGEST_PROBE_SCORES))
+    drawn = abs(problem.scale) * math.sqrt(problem.d)
+    for name in "qk":
+        arrays[name] *= min(math.sqrt(deviation / drawn), 1e3) if drawn else 1  # the cap keeps fp16 finite
+    if problem.sinks:
+        arrays["sinks"] += deviation * np.linspace(1.5, 0, problem.heads) * (deviation > 1)
+    if problem.alibi:
+        longest_row = max(int(mask.degrees.max()) for mask in problem.distinct_masks)
+        arrays["slopes"] *= 4 * deviation / max(1, longest_row) / arrays["slopes"].max()
+    return round_inputs(arrays, operation.inputs)
+
+
+def _could_hide_a_fault(problem: Problem, inputs: Inputs, given: Gold, device: Device) -> bool:
+    """Whether writing zeros could pass in some row, averaging V in many, or leaving out a term in all."""
+    dtype, out_scale, lengths = (
+        problem.dtype.stored,
+        _calibrated(problem, inputs.scales, given).out,
+        row_lengths(problem),
+    )
+    if out := given.outputs.get("out"):
+        has_keys = (lengths if given.rows is None else lengths[:, :, given.rows]) > 0
+        if (out.sizes <= 4 * half_step(dtype, out_scale) * math.sqrt(problem.dv)).any(where=has_keys):
+            return True
+    rows = _spot_rows(problem, given)
+
+    def output(**changes: Any) -> Expected:
+        return Forward(replace(problem, **changes)).gold(inputs, device, rows).outputs["out"]
+
+    def passes(**changes: Any) -> NDArray[np.bool_]:
+        return (
+            row_errors(np, output(**changes).values, right.values, right.sizes, dtype, out_scale)[0]
+            <= 1.5 * given.tolerance
+        )
+
+    right, has_choice = output(), lengths[:, :, rows] > 1
+    if passes(scale=0.0)[has_choice].sum() > 0.2 * has_choice.sum():
         return True
-    places = np.unique(np.linspace(0, sizes.shape[2] - 1, _SPOT_ROWS).astype(np.int64))
-    mean = compute_gold(replace(problem, scale=0.0), inputs, device, places if gold.rows is None else gold.rows[places])
-    errors = row_errors(np, mean.out, gold.out[:, :, places], gold.spread[:, :, places], problem.dtype, out_scale)[0]
-    has_choice = mean.lengths > 1
-    return bool((errors[has_choice] <= 1.5 * given.tolerance).sum() > 0.2 * has_choice.sum())
+    return any(passes(**{term: None}).all() for term in _TERMS if getattr(problem, term))
 
 
-def reference_bytes(problem: Problem, sampled_rows: int | None) -> int:
-    """Host memory for the inputs in all their forms, and for the golds."""
-    *inputs, out = map(math.prod, shapes_of(problem))
-    checked = out // problem.m * min(sampled_rows or problem.m, problem.m)
-    return sum(inputs) * (problem.dtype.summed.itemsize + 3 * problem.dtype.stored.itemsize) + 2 * 8 * checked
+def reference_bytes(operation: Operation, sampled_rows: int | None) -> int:
+    """Host memory for the inputs in all their forms, for the golds, and for the kernel's own tensors."""
+    problem = operation.problem
+    inputs, outputs = (
+        sum(math.prod(x.shape) for x in specs.values()) for specs in (operation.inputs, operation.outputs)
+    )
+    checked = 1 if problem.backward else min(1, (sampled_rows or problem.m) / problem.m)
+    stored = problem.dtype.stored.itemsize
+    return int(inputs * (problem.dtype.summed.itemsize + 4 * stored) + outputs * (2 * stored + 3 * 8 * checked))

@@ -1,24 +1,48 @@
-"""How long to warm up, how long to sample, and what the samples say."""
+"""How long to warm up, how long to sample, when to try again, and what the samples say."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 from typing import NamedTuple
+
+from attnbench.disturbance import lost_share, read_counters, used_more_than
 
 _LEAST_WARMUP, _LEAST_SAMPLING = 0.01, 0.04  # seconds
 _FEWEST, _ENOUGH, _MOST = 3, 10, 300  # samples
 _STEADY, _STABLE = 0.03, 0.01
-_THREADS, _GLANCE = Path("/proc/self/task"), 0.01
-NOISY_SPREAD = 0.10
+_DISTURBED_SHARE = 0.15  # a quiet machine loses about 1%, and one beside a busy process over half
+_FIXED_COUNT_TRIES = 5
+_PAUSE = 0.05  # seconds between tries, in which spinning threads fall asleep, so that they are placed afresh
 
 
 class Schedule(NamedTuple):
     warmup: int | None = None
     iters: int | None = None
     budget: float = 0.3  # seconds of sampling; warming up may take a third as long
+    patience: float = 0.0  # seconds for which a disturbed sampling is tried again
+
+
+class Timing(NamedTuple):
+    samples: list[float]
+    disturbed: bool = False  # in every try
+    too_many_threads: bool = False
+
+
+def sample_undisturbed(sample: Callable[[], float], schedule: Schedule, threads: int) -> Timing:
+    """The first sampling in which the kernel had its cores, or else the one that lost least."""
+    tries: list[tuple[float, list[float]]] = []
+    deadline = math.inf
+    while True:
+        before = read_counters()
+        samples, after = take_samples(sample, schedule), read_counters()
+        if (lost := lost_share(before, after, threads)) < _DISTURBED_SHARE:
+            return Timing(samples, too_many_threads=used_more_than(threads, before, after))
+        tries.append((lost, samples))
+        deadline = min(deadline, after.wall + schedule.patience)
+        if after.wall >= deadline or (schedule.iters and len(tries) == _FIXED_COUNT_TRIES):
+            return Timing(min(tries)[1], disturbed=True)
+        time.sleep(_PAUSE)
 
 
 def take_samples(
@@ -53,33 +77,3 @@ def _is_stable(samples: Sequence[float]) -> bool:
     """Whether the median's 95% confidence interval is narrow. It lies about sqrt(n) ranks to either side."""
     ordered, middle, reach = sorted(samples), len(samples) // 2, math.ceil(math.sqrt(len(samples)))
     return ordered[middle + reach] - ordered[middle - reach] <= 2 * _STABLE * ordered[middle]
-
-
-def relative_spread(samples: Sequence[float]) -> float | None:
-    """The interquartile range over the median."""
-    if len(samples) < 2:
-        return None
-    low, middle, high = quantiles(samples, n=4, method="inclusive")
-    return (high - low) / middle if middle else None
-
-
-def wait_until_idle(patience: float = 1.0) -> bool:
-    """Wait for threads that an earlier kernel left spinning. False if they never stop."""
-    deadline = time.monotonic() + patience
-    while _others_are_running():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.001)
-    return True
-
-
-def _others_are_running() -> bool:
-    if not _THREADS.exists():  # macOS
-        used = time.process_time()
-        time.sleep(_GLANCE)
-        return time.process_time() - used > _GLANCE / 4
-    running = 0
-    for thread in _THREADS.iterdir():
-        with suppress(OSError):  # it has just ended
-            running += (thread / "stat").read_bytes().rpartition(b") ")[2].startswith(b"R")
-    return running > 1

@@ -4,7 +4,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_origin
 
 from annotated_types import Ge, Gt, Le
 
@@ -13,6 +13,7 @@ Natural = Annotated[int, Ge(0), Le(2**63 - 1)]
 Positive = Annotated[float, Gt(0)]
 Tuning = tuple[tuple[str, Any], ...]
 DISTRIBUTIONS = ("normal", "uniform")
+NO_INPUTS_FILE = "no such file; the choices are normal, uniform or an .npz file"
 
 
 class Option(NamedTuple):
@@ -22,6 +23,11 @@ class Option(NamedTuple):
     group: str  # "Problem" options fix the gold; "Kernels" and "Measuring" options do not
     metavar: str  # empty for a flag
     help: str
+
+    @property
+    def is_list(self) -> bool:
+        """Whether one value of it is a list. Several values of any other option make a grid of cases."""
+        return get_origin(self.type) is tuple
 
 
 def _option(default: Any, group: str, metavar: str, help: str) -> Any:
@@ -35,6 +41,8 @@ class Case:
     mask: str | None = _option(None, "Problem", "FILE|PATTERN", "A mask file, or a pattern such as causal:n=1024.")
     head_mask: tuple[str, ...] = _option((), "Problem", "FILE|PATTERN", "In place of --mask: repeat for each head.")
     drop_zeros: bool = _option(False, "Problem", "", "Leave out stored entries whose value is zero.")
+    undirected: bool = _option(False, "Problem", "", "Add each entry's mirror image to a square mask.")
+    self_loops: bool = _option(False, "Problem", "", "Add the diagonal to a square mask.")
     d: Count | None = _option(None, "Problem", "N", "Channels of Q and K; 64 unless given.")
     dv: Count | None = _option(None, "Problem", "N", "Channels of V and the output; d unless given.")
     batch: Count | None = _option(None, "Problem", "N", "Batch items; 1 unless given.")
@@ -46,10 +54,19 @@ class Case:
     causal: bool = _option(False, "Problem", "", "Keep only key <= query + n - m.")
     padding: Annotated[float, Ge(0), Le(1)] = _option(0.0, "Problem", "SHARE", "The chance that a key is padding.")
     lengths: tuple[Natural, ...] = _option((), "Problem", "N,N", "Keys in each batch item; the rest is padding.")
-    inputs: str = _option("normal", "Problem", "KIND|FILE", "normal, uniform, or an .npz file of q, k and v.")
+    inputs: str = _option("normal", "Problem", "KIND|FILE", "normal, uniform, or an .npz file of q, k, v and more.")
     seed: Natural = _option(0, "Problem", "N", "Seeds the inputs and the padding.")
     scale: float | None = _option(None, "Problem", "X", "Multiplies the scores; 1/sqrt(d) unless given.")
     layout: Literal["bhsd", "bshd", "packed"] = _option("bhsd", "Problem", "NAME", "bhsd, bshd or packed.")
+    mode: Literal["forward", "backward"] = _option("forward", "Problem", "PASS", "forward or backward; may repeat.")
+    bias: Literal["normal"] | None = _option(None, "Problem", "normal", "Add a (heads, m, n) bias to the scores.")
+    edge_bias: Literal["normal", "values"] | None = _option(
+        None, "Problem", "normal|values", "Add a bias for each entry: drawn, or the mask file's own values."
+    )
+    alibi: bool = _option(False, "Problem", "", "Subtract ALiBi's usual slopes times the distance.")
+    softcap: Positive | None = _option(None, "Problem", "X", "Cap the scores as X * tanh(score / X).")
+    sinks: bool = _option(False, "Problem", "", "Give each head a seeded attention sink.")
+    return_lse: bool = _option(False, "Problem", "", "The forward pass also writes each row's log-sum-exp.")
 
     kernel: tuple[str, ...] = _option(
         (), "Kernels", "NAME|FILE", "A name, mine.py:function, libmine.so, mine.cu or all; may repeat."
@@ -80,16 +97,17 @@ class Case:
 
     @property
     def mask_names(self) -> tuple[str, ...]:
-        return self.head_mask or (str(self.mask),)
+        """Empty where the mask comes with the inputs."""
+        return self.head_mask if self.mask is None else (self.mask,)
 
     @property
     def mask_label(self) -> str:
-        return "; ".join(self.mask_names)
+        return "; ".join(self.mask_names) or self.inputs
 
     @property
     def mask_key(self) -> tuple[Any, ...]:
         """Equal for cases that read the same masks."""
-        return self.mask_names, self.drop_zeros
+        return self.mask_label, self.drop_zeros, self.undirected, self.self_loops, self.edge_bias == "values"
 
     @property
     def gold_key(self) -> tuple[Any, ...]:

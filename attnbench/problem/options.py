@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
+from itertools import product
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from attnbench.errors import InputError
-from attnbench.problem.case import OPTIONS, Case, Tuning
+from attnbench.errors import InputError, naming
+from attnbench.problem.case import DISTRIBUTIONS, OPTIONS, Case, Tuning
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -29,7 +30,7 @@ def parse_option(name: str, value: Any) -> Any:
     """One value of an option, from text or from Python. The caller's message says which option, and where."""
     if name == "kernel_arg":
         return _tuning(value)
-    if name in ("lengths", "kernel", "head_mask"):
+    if OPTIONS[name].is_list:
         value = as_list(value)
     if name == "lengths":
         value = [part for item in value for part in (item.split(",") if isinstance(item, str) else [item])]
@@ -44,10 +45,31 @@ def parse_option(name: str, value: Any) -> Any:
     return parsed
 
 
+def parse_axes(options: Mapping[str, Any], flag: str = "--") -> dict[str, list[Any]]:
+    """For each option that is given, its distinct parsed values. `flag` starts an option's name in a message."""
+    axes: dict[str, list[Any]] = {}
+    for name, given in options.items():
+        if name not in OPTIONS:
+            raise InputError(f"there is no option {name!r}; {suggestion(name, OPTIONS)}")
+        if values := as_list(given):
+            with naming(flag + name.replace("_", "-") if flag else name):
+                parsed = [parse_option(name, value) for value in ([given] if OPTIONS[name].is_list else values)]
+            axes[name] = [value for index, value in enumerate(parsed) if value not in parsed[:index]]
+    return axes
+
+
+def cases_of(options: Mapping[str, Any], sources: Mapping[str, Any] | None = None, flag: str = "--") -> list[Case]:
+    """One case for each combination of the options' values. Those that differ only in type are next to each other."""
+    axes = parse_axes(options, flag)
+    names = sorted(axes, key=lambda name: (name == "dtype", list(OPTIONS).index(name)))
+    grid = product(*(axes[name] for name in names))
+    return [make_case(dict(zip(names, values, strict=True)), sources) for values in grid]
+
+
 def make_case(values: Mapping[str, Any], sources: Mapping[str, Any] | None = None) -> Case:
     """The case of these parsed values, if they go together."""
     case = Case(**values, sources=sources or {})
-    if case.mask is None and not case.head_mask:
+    if not case.mask_names and case.inputs in DISTRIBUTIONS:
         raise InputError("--mask is needed: a file, or a pattern such as causal:n=1024")
     if case.mask is not None and case.head_mask:
         raise InputError("give either --mask, for all heads, or one --head-mask for each head")

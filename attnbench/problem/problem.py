@@ -146,11 +146,6 @@ class Problem:
         return groups
 
     @cached_property
-    def heads_by_mask(self) -> dict[Mask, list[int]]:
-        """Each distinct mask, with the heads that use it."""
-        return {group.mask: group.heads for group in self.mask_groups}
-
-    @cached_property
     def pairs(self) -> int:
         """The (query, key) pairs kept after causal and padding, over all batch items and heads."""
         total = 0

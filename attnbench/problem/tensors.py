@@ -1,8 +1,11 @@
 """The arrays that a kernel reads and writes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 
 class Scales(NamedTuple):
@@ -15,6 +18,18 @@ class Scales(NamedTuple):
 
 
 UNSCALED = Scales()
+
+
+class TensorSpec(NamedTuple):
+    """The form of one of an operation's inputs or outputs."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    channels: Literal["d", "dv"] | None = None  # its last axis, if it is (batch, head, position, channel)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(slots=True, eq=False)

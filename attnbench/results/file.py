@@ -10,7 +10,7 @@ from io import FileIO
 from pathlib import Path
 
 from attnbench.errors import InputError
-from attnbench.results.record import FIELDS, SCHEMA, STATUSES, Result
+from attnbench.results.record import SCHEMA, STATUSES, Result, completed
 
 _BLANK = "\0 \t\r\n"
 _START = '{"schema":'  # of every result that attnbench writes
@@ -40,7 +40,7 @@ def _checked(item: object, place: str) -> Result:
         raise InputError(f"{place}: not an attnbench result, which has a schema and a status")
     if item["schema"] != SCHEMA:
         raise InputError(f"{place}: a result of schema {item['schema']}, and this attnbench reads schema {SCHEMA}")
-    return dict.fromkeys(FIELDS) | item
+    return completed(item)
 
 
 def _is_cut_off(line: str) -> bool:

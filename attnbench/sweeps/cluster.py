@@ -20,7 +20,7 @@ from distributed import Client, KilledWorker, wait
 from attnbench.errors import InputError
 from attnbench.measure.progress import announce
 from attnbench.problem.case import Case
-from attnbench.results.record import new_result, resume_key
+from attnbench.results.record import failed, new_result
 from attnbench.sweeps import node
 from attnbench.sweeps.sweep import Event, Finished, grouped
 
@@ -104,8 +104,7 @@ class _Dispatcher:
         self.losses[id(seat.cases[0])] += 1
         if self.losses[id(seat.cases[0])] == _MOST_LOSSES:
             reason = f"{_MOST_LOSSES} workers of the cluster were lost while they ran this case"
-            result = new_result(seat.cases.popleft()) | {"status": "crashed", "reason": reason}
-            yield result | {"key": resume_key(result)}, True
+            yield new_result(seat.cases.popleft(), failed("crashed", reason)), True
             yield None
 
     def _occupy(self, address: str, seat: _Seat) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 import dask.config
 from distributed import get_worker
 
-from attnbench.bench.hosts import Workers
 from attnbench.bench.runner import Runner
 from attnbench.measure.machine import describe_machine
 from attnbench.problem.case import Case
@@ -35,7 +34,7 @@ def join(token: str, dask_worker: Any) -> tuple[str, str, str]:
         name for key in ("pre-spawn-environ", "environ") for name in dask.config.get(f"distributed.nanny.{key}")
     ]
     folder = Path(dask_worker.local_directory, f"attnbench-{token}").absolute()
-    _sweeps[token, dask_worker.address] = _Sweep(Runner(Workers(withheld)), folder)
+    _sweeps[token, dask_worker.address] = _Sweep(Runner(withheld=withheld), folder)
     machine = describe_machine()
     return machine["machine"], machine["host"], os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
@@ -66,7 +65,7 @@ def run_case(token: str, case: Case, done: dict[str, Result]) -> list[tuple[Resu
 
 def leave(token: str, dask_worker: Any) -> None:
     if sweep := _sweeps.pop((token, dask_worker.address), None):
-        sweep.runner.host.close()
+        sweep.runner.close()
         shutil.rmtree(sweep.folder, ignore_errors=True)
 
 

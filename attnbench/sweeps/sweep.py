@@ -1,18 +1,16 @@
 """Many cases into one file, from wherever an earlier run stopped."""
 
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
-from attnbench.bench.hosts import Workers
 from attnbench.bench.runner import Runner
-from attnbench.bench.worker import WorkerError
 from attnbench.errors import InputError
 from attnbench.measure.progress import about
-from attnbench.problem.case import Case
+from attnbench.problem.case import DISTRIBUTIONS, NO_INPUTS_FILE, Case
 from attnbench.results.file import read_results
 from attnbench.results.record import Result
 
@@ -23,7 +21,7 @@ Event = tuple[Result, bool] | None
 class Finished:
     """What a results file already holds, without the bulk."""
 
-    _KEPT = ("key", "machine", "status", "cause", "median_ms", "timeout")
+    _KEPT = ("key", "machine", "status", "cause", "median_ms", "timeout", "noisy", "disturbed")
 
     def __init__(self, path: Path) -> None:
         self._by_mask: dict[str, list[tuple[object, ...]]] = {}
@@ -34,12 +32,15 @@ class Finished:
         self._by_mask.setdefault(result["mask"], []).append(tuple(result[name] for name in self._KEPT))
 
     def for_case(self, case: Case, machines: Collection[str]) -> dict[str, Result]:
-        """By key, the results on this case's mask from these machines. A longer timeout earns another try."""
+        """By key, the results on this case's mask from these machines.
+
+        A disturbed result is timed again, and so is a timeout if the limit is now longer.
+        """
         found: list[Result] = [
             dict(zip(self._KEPT, row, strict=True)) for row in self._by_mask.get(case.mask_label, [])
         ]
         found = [result for result in found if result["status"] != "timeout" or result["timeout"] >= case.timeout]
-        return {result["key"]: result for result in found if result["machine"] in machines}
+        return {result["key"]: result for result in found if result["machine"] in machines and not result["disturbed"]}
 
 
 def grouped(cases: Sequence[Case], parts: int) -> list[list[Case]]:
@@ -58,25 +59,26 @@ def shard_of(cases: Sequence[Case], shard: str) -> list[Case]:
 
 
 def vet(runner: Runner, cases: Sequence[Case]) -> None:
-    """Refuse a misspelt kernel or a missing backend now, and not in the night."""
+    """Refuse a misspelt kernel, a missing backend or a missing inputs file now, and not in the night."""
+    for name, path in {case.inputs: case.source(case.inputs) for case in cases}.items():
+        if name not in DISTRIBUTIONS and not os.path.isfile(path):
+            raise InputError(f"--inputs {name}: {NO_INPUTS_FILE}")
     for case in {(case.kernel, case.baseline, case.backend): case for case in reversed(cases)}.values():
-        with suppress(WorkerError):  # a kernel that crashes as it loads gets its rows like any other
-            runner.host.call(case, "vet", case)
+        runner.vet(case)
 
 
 def vet_names(cases: Sequence[Case]) -> None:
-    """The kernels alone, for a dry run: that may be on a machine without the GPU."""
-    with closing(Workers()) as host:
-        vet(Runner(host), [replace(case, backend=None) for case in cases])
+    """All but the backends, for a dry run: that may be on a machine without the GPU."""
+    with Runner() as runner:
+        vet(runner, [replace(case, backend=None) for case in cases])
 
 
 def sweep_here(cases: Sequence[Case], finished: Finished) -> Iterator[Event]:
     if not cases:
         return
-    with closing(Workers()) as host:
-        runner = Runner(host)
+    with Runner() as runner:
         vet(runner, cases)
-        machine = host.call(cases[0], "blank", cases[0])["machine"]
+        machine = runner.machine(cases[0])["machine"]
         for case in cases:
             with about(case.mask_label):
                 yield from runner.results_or_reason(case, finished.for_case(case, [machine]))

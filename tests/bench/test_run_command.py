@@ -13,7 +13,8 @@ from attnbench.devices.lookup import why_unavailable
 from attnbench.results.file import read_results
 from tests.bench.commands import COMMAND, MATRIX, attnbench, wait_for
 
-SMALL = ["run", "--mask", "causal:n=32", "--warmup", "0", "--iters", "2"]
+QUICK = ["run", "--warmup", "0", "--iters", "2"]
+SMALL = [*QUICK, "--mask", "causal:n=32"]
 
 
 def kernels(*names):
@@ -23,7 +24,7 @@ def kernels(*names):
 def test_each_failure_costs_one_row(folder):
     (folder / "rule.py").write_text("def keep(q, k): return k <= q\n")
     names = kernels("segfault", "killed", "hang", "raises", "zeros", "greedy", "logs")
-    done = attnbench(*SMALL, "--mask", "rule.py:keep:n=32", *names, "--timeout", "2", "--format", "json")
+    done = attnbench(*QUICK, "--mask", "rule.py:keep:n=32", *names, "--timeout", "2", "--format", "json")
     results = json.loads(done.stdout)
     assert done.returncode == 1
     assert [r["status"] for r in results] == ["crashed", "crashed", "timeout", "crashed", "wrong", "skipped", "ok"]
@@ -65,7 +66,7 @@ def test_the_table_fits_80_columns_fastest_first(folder):
     (folder / "[red]a|b.mtx").write_text(MATRIX.format(n=9))
     (folder / f"{'long' * 12}.py").write_text((folder / "k.py").read_text())
     words = ["--mask", "[red]a|b.mtx", "--dtype", "fp32", "--dtype", "int8", "--kernel", f"{'long' * 12}.py:good"]
-    lines = attnbench(*SMALL, *words, *kernels("slow"), "--kernel", "auto", "--backend", "cpu").stdout.splitlines()
+    lines = attnbench(*QUICK, *words, *kernels("slow"), "--kernel", "auto", "--backend", "cpu").stdout.splitlines()
     assert lines[0].startswith("[red]a|b.mtx: 9 x 9, 2 entries")
     assert max(map(len, lines)) <= 80
     assert lines[4].split() == ["kernel", "type", "ms", "±", "GFLOP/s", "GB/s", "speed-up", "error", "1-cos", "L1"]
@@ -75,7 +76,7 @@ def test_the_table_fits_80_columns_fastest_first(folder):
 
 def test_a_mask_with_entries_never_reads_as_wholly_sparse(folder):
     (folder / "thin.mtx").write_text(MATRIX.format(n=1000))
-    assert "2 entries, 99.9998% sparse" in attnbench(*SMALL, "--mask", "thin.mtx", "--kernel", "auto").stdout
+    assert "2 entries, 99.9998% sparse" in attnbench(*QUICK, "--mask", "thin.mtx", "--kernel", "auto").stdout
 
 
 def test_formats_and_files(folder):
@@ -123,7 +124,7 @@ def test_a_problem_too_small_for_the_device_gets_a_note(monkeypatch):
     options = {"kernel": "numpy-dense", "iters": 1, "cache": "cold"}
     notes = [package.run("dense:n=128", heads=heads, d=2, **options)[0]["note"] for heads in (65, 66)]
     assert "130 groups of 64 rows for 132" in notes[0]
-    assert notes[1] is None
+    assert "too small" not in (notes[1] or "")
 
 
 def test_help_loads_nothing_heavy():

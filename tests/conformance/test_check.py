@@ -3,13 +3,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-from attnbench.conformance import CASES
+from attnbench.conformance import ALL_CASES
 
 BROKEN = Path(__file__).with_name("broken.py")
 
 
 def check(*arguments):
-    done = subprocess.run([sys.executable, "-m", "attnbench", "check", *arguments], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "attnbench", "check", "--mode", "forward", *arguments], capture_output=True, text=True
+    )
     return done.returncode, done.stdout, done.stderr
 
 
@@ -34,7 +36,7 @@ def test_a_crash_a_hang_and_an_exception_cost_one_case_each():
 def test_what_is_unsupported_is_listed_and_not_failed():
     status, out, _ = check("--kernel", "numpy-dense", "--case", "length-1")
     assert status == 0
-    assert "bf16: 1 passed\nint8: 1 unsupported\n  unsupported: BLAS has no int8" in out
+    assert "bf16: 1 passed\nint8: 1 unsupported\n  unsupported: it takes only" in out
     assert check("--kernel", "numpy-dense", "--case", "length-1", "--dtype", "int8")[0] == 2
 
 
@@ -42,4 +44,4 @@ def test_bad_input_and_the_list():
     for arguments, words in [(["--case", "lenght-9"], "did you mean length-9"), ([], "no such kernel file")]:
         status, _, errors = check("--kernel", "absent.py:f", *arguments)
         assert (status, words in errors, "Traceback" in errors) == (2, True, False)
-    assert [line.split()[0] for line in check("--list")[1].splitlines()] == list(CASES)
+    assert [line.split()[0] for line in check("--list")[1].splitlines()] == list(ALL_CASES)

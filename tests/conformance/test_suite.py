@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from attnbench import InputError
-from attnbench.conformance import CASES, check_case
+from attnbench.conformance import CASES, FEATURE_CASES, check_case
 from attnbench.problem.dtypes import DTYPES
 from tests.conformance.broken import Faulty, sound
 
@@ -66,6 +66,20 @@ def test_built_in_kernels_conform(kernel, dtype):
     expected = "unsupported" if kernel.startswith("numpy") and dtype == "int8" else "passed"
     outcomes = {case: check_case(kernel, case, dtype, threads=2) for case in CASES}
     assert {case: outcome for case, outcome in outcomes.items() if outcome.status != expected} == {}
+
+
+@pytest.mark.parametrize("dtype", ["fp64", "fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("mode", ["forward", "backward"])
+def test_the_baseline_conforms_with_every_feature(dtype, mode):
+    cases = FEATURE_CASES | (CASES if (mode, dtype) in [("backward", "fp32"), ("backward", "fp16")] else {})
+    outcomes = {case: check_case("numpy-dense", case, dtype, threads=1, mode=mode) for case in cases}
+    assert {case: outcome for case, outcome in outcomes.items() if outcome.status != "passed"} == {}
+
+
+def test_a_kernel_gets_no_feature_that_it_does_not_declare():
+    outcomes = [check_case(sound, case) for case in FEATURE_CASES] + [check_case(sound, "dense", mode="backward")]
+    assert {outcome.status for outcome in outcomes} == {"unsupported"}
+    assert outcomes[-1].reason == "it does not take backward"
 
 
 def test_the_sound_kernel_conforms_in_int8():

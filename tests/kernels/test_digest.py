@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import attnbench
+from attnbench import source_files
 from attnbench.kernels import digest
 from attnbench.kernels.registry import find_kernel
 
@@ -57,11 +58,11 @@ def test_a_built_in_digest_follows_its_own_family_and_not_its_place(tmp_path):
 
 def test_digests_follow_library_versions(monkeypatch, tmp_path):
     (tmp_path / "mine.py").write_text("import numpy")
-    monkeypatch.setattr(digest, "_family_digest", digest._family_digest.__wrapped__)
 
     def digests():
         return {find_kernel("numpy-dense", "cpu").source_digest(), digest.files_digest([tmp_path / "mine.py"])}
 
     before = digests()
-    monkeypatch.setattr(digest, "_versions", lambda module: [f"{module} 99"])
+    for module in (digest, source_files):
+        monkeypatch.setattr(module, "library_version", lambda name: "99")
     assert not before & digests()

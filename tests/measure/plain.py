@@ -18,6 +18,28 @@ def attend(problem, q, k, v):
     return weights(problem, q, k) @ np.repeat(np.nan_to_num(v), problem.group, 1)
 
 
+def with_terms(problem, arrays, given_mask=None):
+    """The output and the log-sum-exp. `given_mask` is the one whose entries an edge bias follows."""
+    q, k, v = arrays["q"], *(np.repeat(arrays[name], problem.group, 1) for name in "kv")
+    scores = problem.scale * q @ k.swapaxes(2, 3)
+    if problem.softcap:
+        scores = problem.softcap * np.tanh(scores / problem.softcap)
+    if problem.bias:
+        scores += arrays["bias"]
+    if problem.edge_bias:
+        scores[:, :, *(given_mask or problem.masks[0]).to_dense().nonzero()] += arrays["edge_bias"]
+    if problem.alibi:
+        query, key = np.ogrid[: problem.m, : problem.n]
+        scores -= arrays["slopes"][:, None, None] * abs(key - (query + problem.n - problem.m))
+    keep = np.array([[problem.mask_of(h, b).to_dense() for h in range(problem.heads)] for b in range(problem.batch)])
+    if problem.key_padding is not None:
+        keep &= ~problem.key_padding[:, None, None]
+    p = np.exp(scores) * keep
+    total = p.sum(3) + (np.exp(arrays["sinks"])[:, None] if problem.sinks else 0)
+    with np.errstate(divide="ignore"):
+        return p @ v / np.maximum(total, 1e-300)[..., None], np.log(total)
+
+
 class Plain(Kernel):
     """Computes `formula(problem, q, k, v)` in float64, and stores it in the problem's type."""
 

@@ -4,7 +4,8 @@ from itertools import chain, cycle, repeat
 
 import pytest
 
-from attnbench.measure.timer import Schedule, relative_spread, take_samples
+from attnbench.measure.timer import Schedule, take_samples
+from attnbench.results.spread import relative_spread
 
 
 def timed(durations, schedule):
@@ -44,7 +45,7 @@ def test_spread():
 def test_a_thread_that_spins_is_noticed():
     code = """if True:
         import hashlib, threading, time
-        from attnbench.measure.timer import wait_until_idle
+        from attnbench.disturbance import wait_until_idle
         before = wait_until_idle()
         threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha256", b"", b"", 2**31 - 1), daemon=True).start()
         time.sleep(0.2)

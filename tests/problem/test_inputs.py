@@ -3,10 +3,10 @@ import pytest
 
 import attnbench
 from attnbench import InputError, Problem, load_mask
+from attnbench.measure.operations import Forward
 from attnbench.problem.dtypes import BF16, FP32
 from attnbench.problem.inputs import draw_inputs
 from attnbench.problem.layouts import allocate
-from attnbench.problem.tensors import Scales
 
 
 def problem(dtype=FP32, layout="bhsd"):
@@ -17,17 +17,21 @@ def problem(dtype=FP32, layout="bhsd"):
     ("layout", "strides"), [("bhsd", (1200, 400, 8, 1)), ("bshd", (1200, 8, 24, 1)), ("packed", (3600, 8, 72, 1))]
 )
 def test_layouts(layout, strides):
-    tensors = allocate(problem(layout=layout), Scales())
+    operation = Forward(problem(layout=layout))
+    tensors = allocate(operation.problem, operation.inputs | operation.outputs)
     assert {tuple(step // 4 for step in x.strides) for x in tensors[:3]} == {strides}
     assert tensors.q.ctypes.data % 64 == tensors.out.ctypes.data % 64 == 0
 
 
 def test_inputs_follow_the_seed_and_not_the_type():
-    first, again, other = draw_inputs(problem()), draw_inputs(problem(BF16)), draw_inputs(problem(), "uniform", 1)
-    np.testing.assert_array_equal(first.k, again.k)
-    assert abs(np.corrcoef(first.q.ravel(), first.k.ravel())[0, 1]) < 0.1
-    assert first.v.std() == pytest.approx(1, abs=0.1)
-    assert -1 <= other.q.min() < -0.99 < 0.99 < other.q.max() <= 1
+    def draw(dtype, *how):
+        return draw_inputs(problem(dtype), Forward(problem(dtype)).inputs, *how)
+
+    first, again, other = draw(FP32), draw(BF16), draw(FP32, "uniform", 1)
+    np.testing.assert_array_equal(first["k"], again["k"])
+    assert abs(np.corrcoef(first["q"].ravel(), first["k"].ravel())[0, 1]) < 0.1
+    assert first["v"].std() == pytest.approx(1, abs=0.1)
+    assert -1 <= other["q"].min() < -0.99 < 0.99 < other["q"].max() <= 1
 
 
 def test_supplied_inputs_give_the_sizes_and_unused_keys_may_hold_nan(tmp_path):

@@ -112,7 +112,7 @@ def memoises(call, tensors):
         (replays, "fp32", "rewritten in place"),
         (replays, "int8", "rewritten in place"),
         (memoises, "fp32", "seen before"),
-        (lambda call, tensors: lambda: None, "fp32", "returned NoneType"),
+        (lambda call, tensors: lambda: [], "fp32", "returned list"),
         (lambda call, tensors: lambda: call()[0], "fp32", "not float32 (1, 1, 96, 64)"),
     ],
 )

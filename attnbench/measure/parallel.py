@@ -3,25 +3,18 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
 from typing import TypeVar
 
-from threadpoolctl import ThreadpoolController
-
 from attnbench.cores import usable_cores
+from attnbench.measure.threads import loaded_libraries
 
 Job = TypeVar("Job")
 Answer = TypeVar("Answer")
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
-def spread(work: Callable[[Job], Answer], jobs: Iterable[Job], parallel: bool) -> Iterator[Answer]:
+def parallel_map(work: Callable[[Job], Answer], jobs: Iterable[Job], parallel: bool) -> Iterator[Answer]:
     """`map(work, jobs)`, drawing only a few jobs ahead. BLAS's own threads stay asleep, or they would spin on."""
-    with _blas().limit(limits=1):
+    with loaded_libraries().limit(limits=1, user_api="blas"):
         if not parallel:
             yield from map(work, jobs)
             return

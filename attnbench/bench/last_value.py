@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Shelf:
+class LastValue:
     """Holds one value. Given an open file, it also leaves the value there for the next process to hold that file."""
 
     def __init__(self, descriptor: int | None = None) -> None:

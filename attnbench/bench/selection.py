@@ -1,6 +1,6 @@
 """Which kernels a case means, on which backends, and why one cannot run."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from attnbench.devices.lookup import BACKENDS, get_device, why_unavailable
 from attnbench.errors import naming
@@ -9,11 +9,7 @@ from attnbench.kernels.registry import find_kernel, kernel_names
 from attnbench.measure.progress import announce
 from attnbench.problem.case import Case
 from attnbench.problem.problem import Problem
-
-
-class Refusal(NamedTuple):
-    cause: str
-    reason: str
+from attnbench.results.record import Outcome, skipped
 
 
 def backends_of(case: Case) -> list[Backend]:
@@ -52,15 +48,15 @@ def why_missing(kernel: Kernel) -> str | None:
     return why_unavailable(kernel.backend) or kernel.unavailable()
 
 
-def refusal(case: Case, spec: str, kernel: Kernel, problem: Problem) -> Refusal | None:
+def refusal(case: Case, spec: str, kernel: Kernel, problem: Problem) -> Outcome | None:
     if case.backend not in (None, kernel.backend):
-        return Refusal("unsupported", f"it needs --backend {kernel.backend}")
+        return skipped("unsupported", f"it needs --backend {kernel.backend}")
     if reason := why_missing(kernel):
-        return Refusal("unavailable", reason)
+        return skipped("unavailable", reason)
     if reason := why_unsupported(kernel, problem):
-        return Refusal("unsupported", reason)
+        return skipped("unsupported", reason)
     if not is_named(case, spec) and (reason := kernel.impractical(problem)):
-        return Refusal("impractical", f"{reason}; --kernel {spec} runs it all the same")
+        return skipped("impractical", f"{reason}; --kernel {spec} runs it all the same")
     return None
 
 

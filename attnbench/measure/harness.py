@@ -1,0 +1,223 @@
+"""Checking and timing one kernel, trusting nothing that it does."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from dataclasses import dataclass, field, replace
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from attnbench.devices.device import Device, Outputs, Stopwatch
+from attnbench.kernels.protocol import Kernel, Prepared
+from attnbench.measure.buffers import Buffers, Signs, WrongError
+from attnbench.measure.error import Accuracy, measure_error, measure_loss
+from attnbench.measure.footprint import Footprint
+from attnbench.measure.operations import Operation
+from attnbench.measure.progress import announce
+from attnbench.measure.reference import Answer, Reference
+from attnbench.measure.threads import confined_to
+from attnbench.measure.timer import Schedule, Timing, sample_undisturbed, take_samples
+from attnbench.stages import record_stages, stage
+
+_FEWEST_AUDITS, _MOST_AUDITS, _AUDIT_SECONDS = 2, 6, 0.01
+_SLOWER = 1.5  # how much longer a call on new inputs may take
+_CLEARED, _CAUGHT = -3, 12  # a pair of calls counts +1 if the one on new inputs is slower, and -2 if it is not
+_STAGE_CALLS, _STAGE_SECONDS = 9, 0.05
+_SET_UP_STAGES = ("plan", "compile")
+
+
+@dataclass
+class Findings:
+    tolerance: float
+    fault: str | None = None  # why the kernel is wrong
+    accuracy: Accuracy | None = None
+    loss: tuple[float, float] | None = None  # cosine similarity and relative L1
+    timing: Timing | None = None  # none for a wrong kernel
+    set_up: dict[str, float] = field(default_factory=dict)  # seconds of plan, compile, prepare and first_call
+    stages_ms: dict[str, float] = field(default_factory=dict)
+    peak_bytes: int | None = None
+    detail: str = ""
+
+
+class Harness:
+    """One problem on one device. Its kernels all get the same buffers, freshly filled."""
+
+    def __init__(
+        self, operation: Operation, reference: Reference, device: Device, tolerance: float | None = None
+    ) -> None:
+        self.problem, self.reference, self.device, self.tolerance = operation.problem, reference, device, tolerance
+        self._buffers = Buffers(operation, device)
+        self._random = np.random.default_rng()  # unseeded, so that no process has seen an audit's inputs
+
+    def examine(
+        self,
+        kernel: Kernel,
+        tuning: Mapping[str, Any] | None = None,
+        schedule: Schedule | None = None,
+        cache: str = "warm",
+        inspect: Callable[[Outputs], str | None] = lambda outputs: None,
+    ) -> Findings:
+        """Check the kernel and, given a schedule, time it. What the kernel raises is passed on.
+
+        `inspect` may find a fault of its own in the first call's outputs.
+        """
+        found = Findings(self.tolerance or self.reference.given.gold.tolerance)
+        # Copies of the masks hold no plans, so each kernel is charged for its own, whatever ran before it.
+        copies = {mask: copy(mask) for mask in self.problem.distinct_masks}
+        problem = replace(self.problem, masks=tuple(copies[mask] for mask in self.problem.masks))
+
+        def prepare(answer: Answer) -> Prepared:
+            announce("preparing", limited=True)
+            return kernel.prepare(problem, self._buffers.scaled(answer.inputs.scales), **(tuning or {}))
+
+        try:
+            prepared, marks_stages = self._check_first_call(prepare, inspect, found)
+            if (probe := self.reference.probe) is not None:
+                self._write_afresh(probe)
+                has_own_set_up = probe.inputs.scales != self.reference.given.inputs.scales or problem.features
+                outputs = self._call(prepare(probe) if has_own_set_up else prepared)
+                self._judge(outputs, probe, found, "on the harness's own inputs, ")
+            announce("timing", limited=True)
+            stopwatch = self.device.stopwatch(prepared, cache)
+            self._audit(stopwatch, found)
+            if schedule is not None:
+                found.timing = self._time(stopwatch, schedule, found)
+                found.stages_ms = self._time_stages(prepared) if marks_stages else {}
+        except WrongError as wrong:
+            found.fault, found.timing = str(wrong), None
+        return found
+
+    def _check_first_call(
+        self, prepare: Callable[[Answer], Prepared], inspect: Callable[[Outputs], str | None], found: Findings
+    ) -> tuple[Prepared, bool]:
+        """The prepared kernel, and whether its call marks stages."""
+        given = self.reference.given
+        self._write_afresh(given)
+        footprint = Footprint(self.device)
+        with record_stages(footprint.watch_stage) as preparing, stage("prepare"):
+            prepared = prepare(given)
+        with record_stages(footprint.watch_stage) as calling, stage("first_call"):
+            outputs = self._call(prepared)
+        if (peak := footprint.peak_bytes()) is not None:
+            own = (array for name, array in outputs.items() if not self._is_in_place(name, array))
+            found.peak_bytes = max(0, peak - sum(array.nbytes for array in own))
+        found.detail = str(prepared.detail)
+        found.set_up = {name: preparing.pop(name, 0) + calling.pop(name, 0) for name in _SET_UP_STAGES}
+        found.set_up |= {"prepare": sum(preparing.values()), "first_call": sum(calling.values())}
+        self._buffers.require_unchanged(given.inputs)
+        try:
+            self._judge(outputs, given, found)
+        finally:  # its fault says more than the error does
+            if fault := inspect(outputs):
+                raise WrongError(fault)
+        if (unrounded := self.reference.unrounded) is not None:
+            scale = given.inputs.scales.out
+            found.loss = measure_loss(outputs["out"], unrounded.outputs["out"], unrounded.rows, scale, self.device)
+        return prepared, len(calling) > 1
+
+    def _is_in_place(self, name: str, array: Any) -> bool:
+        return bool(self.device.xp.may_share_memory(array, getattr(self._buffers.tensors, name)))
+
+    def _time(self, stopwatch: Stopwatch, schedule: Schedule, found: Findings) -> Timing:
+        def sample() -> float:
+            announce("timing", limited=True)
+            return stopwatch.sample()
+
+        given, threads = self.reference.given, self.problem.threads
+        self._buffers.write(given.inputs)
+        with ExitStack() as confinement:
+            if self.device.backend == "gpu":  # its clock does not see the host
+                timing = Timing(take_samples(sample, schedule))
+            elif (timing := sample_undisturbed(sample, schedule, threads)).too_many_threads:
+                confinement.enter_context(confined_to(threads))
+                timing = sample_undisturbed(sample, schedule, threads)._replace(too_many_threads=True)
+            self._observe(stopwatch, given, found, "in a timed call, ")
+            self._buffers.require_unchanged(given.inputs)
+            start, audits = perf_counter(), list[float]()
+            while len(audits) < (_MOST_AUDITS if perf_counter() - start < _AUDIT_SECONDS else _FEWEST_AUDITS):
+                audits.append(self._audit(stopwatch, found))
+            if max(audits) > _SLOWER * median(timing.samples):
+                self._require_no_memory(stopwatch, found)
+        return timing
+
+    def _audit(self, stopwatch: Stopwatch, found: Findings) -> float:
+        """One timed call on inputs that were never seen before, checked in full. The old outputs are left as they are.
+
+        Negating a channel in Q and K alike changes no score, and negating one in V negates it in the output. So one
+        gold serves for any choice of signs.
+        """
+        sizes = {"d": self.problem.d, "dv": self.problem.dv}
+        signs: Signs = {name: self.device.upload(self._random.random(size) < 0.5) for name, size in sizes.items()}
+        self._buffers.write(self.reference.altered.inputs, signs)
+        return self._observe(
+            stopwatch, self.reference.altered, found, "after its inputs were rewritten in place, ", signs
+        )
+
+    def _require_no_memory(self, stopwatch: Stopwatch, found: Findings) -> None:
+        """Set audits against calls on the timed inputs that follow the same steps.
+
+        The samples would not do: writing and checking leave the caches cold and the kernel's threads asleep.
+        """
+        given, tally = self.reference.given, 0
+        while _CLEARED < tally < _CAUGHT:
+            self._buffers.write(given.inputs)
+            for _ in range(self._random.integers(1, 3)):  # so that no rhythm of the kernel's can match ours
+                self._observe(stopwatch, given, found, "in a timed call, ")
+            self._buffers.write(given.inputs, {name: self.device.xp.zeros(1, bool) for name in ("d", "dv")})
+            usual = self._observe(stopwatch, given, found, "in a timed call, ")
+            tally += 1 if self._audit(stopwatch, found) > _SLOWER * usual else -2
+        if tally >= _CAUGHT:
+            raise WrongError("it is faster on inputs that it has seen before: it caches results between calls")
+
+    def _time_stages(self, prepared: Prepared) -> dict[str, float]:
+        @contextmanager
+        def synchronised(name: str) -> Iterator[None]:
+            yield
+            self.device.synchronise()
+
+        start, calls = perf_counter(), list[dict[str, float]]()
+        while len(calls) < (_STAGE_CALLS if perf_counter() - start < _STAGE_SECONDS else 1):
+            with record_stages(synchronised) as seconds:
+                self._call(prepared)
+            calls.append(seconds)
+        return {name: 1e3 * median(seconds[name] for seconds in calls) for name in list(calls[0])}
+
+    def _write_afresh(self, answer: Answer) -> None:
+        self._buffers.write(answer.inputs)
+        self._buffers.poison_outputs()
+
+    def _call(self, prepared: Prepared) -> Outputs:
+        announce("running", limited=True)
+        returned = prepared.call()
+        self.device.synchronise()
+        announce("checking")
+        return self._buffers.outputs(returned)
+
+    def _observe(
+        self, stopwatch: Stopwatch, answer: Answer, found: Findings, occasion: str, signs: Signs | None = None
+    ) -> float:
+        announce("running", limited=True)
+        milliseconds, outputs = stopwatch.observe(self._buffers.outputs)
+        announce("checking")
+        restored = {name: self._buffers.with_signs(name, array, signs) for name, array in outputs.items()}
+        self._judge(restored, answer, found, occasion)
+        return milliseconds
+
+    def _judge(self, outputs: Outputs, answer: Answer, found: Findings, occasion: str = "") -> None:
+        gold, scale = answer.gold, answer.inputs.scales.out
+        errors = {
+            name: measure_error(x, gold.outputs[name], gold.rows, scale, self.device) for name, x in outputs.items()
+        }
+        name = max(errors, key=lambda name: errors[name].error)
+        tolerance = self.tolerance or gold.tolerance
+        if answer is not self.reference.given:  # a tight --tolerance is meant for the user's inputs
+            tolerance = max(tolerance, gold.tolerance)
+        passed = errors[name].error <= tolerance
+        if not occasion or not passed:
+            found.accuracy, found.tolerance = errors[name], tolerance
+        if not passed:
+            output = "" if name == "out" else f"in {name}, "
+            raise WrongError(f"{occasion}{output}{errors[name].fault} (tolerance {tolerance:.2g})")
