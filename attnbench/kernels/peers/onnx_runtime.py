@@ -28,23 +28,20 @@ class OnnxRuntime(Engine):
         return None if problem.scale > 0 else "ONNX Runtime needs a positive scale"
 
     def operators(self, problem: Problem, masking: str) -> dict[str, Operator]:
-        usable: dict[str, Callable[..., Any]] = {}
-        if masking != "window":
-            usable["Attention"] = _attention
-        if masking == "none" or (masking == "table" and problem.group == 1):
-            usable["MultiHeadAttention"] = _multi_head
-        if masking in ("causal", "window") and problem.d == problem.dv and problem.d % 8 == 0:
-            usable["GroupQueryAttention"] = _group_query
         operators: dict[str, Operator] = {}
-        for name, plan in usable.items():
-            operators[name] = partial(plan, problem, _FLOAT)
-            if problem.dtype == FP16 and plan is not _multi_head:
-                operators[f"{name} in fp16"] = partial(plan, problem, FP16.stored)
+        if masking != "window":
+            operators["Attention"] = partial(_attention, problem)
+        if masking == "none" or (masking == "table" and problem.group == 1):
+            operators["MultiHeadAttention"] = partial(_multi_head, problem)
+        if masking in ("causal", "window") and problem.d == problem.dv and problem.d % 8 == 0:
+            operators["GroupQueryAttention"] = partial(_group_query, problem, _FLOAT)
+            if problem.dtype == FP16:  # Attention has an fp16 form too, but that rounds the scores
+                operators["GroupQueryAttention in fp16"] = partial(_group_query, problem, FP16.stored)
         return operators
 
 
-def _attention(problem: Problem, compute: np.dtype[Any], masking: Masking) -> Callable[[Operands], Call]:
-    table, run = _table(problem, masking, compute), _Runner(problem, compute, "", "Attention")
+def _attention(problem: Problem, masking: Masking) -> Callable[[Operands], Call]:
+    table, run = _table(problem, masking), _Runner(problem, _FLOAT, "", "Attention")
 
     def bind(operands: Operands) -> Call:
         _require_scores(operands)
@@ -58,11 +55,11 @@ def _attention(problem: Problem, compute: np.dtype[Any], masking: Masking) -> Ca
     return bind
 
 
-def _multi_head(problem: Problem, compute: np.dtype[Any], masking: Masking) -> Callable[[Operands], Call]:
+def _multi_head(problem: Problem, masking: Masking) -> Callable[[Operands], Call]:
     """Without a mask it is a flash kernel. It takes Q by token only, so KV heads that lie apart become batch items,
     each with its group's queries as the rows of one head.
     """
-    table, run = _table(problem, masking, compute), _Runner(problem, compute, "com.microsoft", "MultiHeadAttention")
+    table, run = _table(problem, masking), _Runner(problem, _FLOAT, "com.microsoft", "MultiHeadAttention")
 
     def bind(operands: Operands) -> Call:
         if table is not None:
@@ -109,12 +106,12 @@ def _varies_by_head(table: Array | None) -> bool:
     return table is not None and table.shape[:2] != (1, 1)
 
 
-def _table(problem: Problem, masking: Masking, compute: np.dtype[Any]) -> Array | None:
+def _table(problem: Problem, masking: Masking) -> Array | None:
     """These operators broadcast a mask over items and heads, but not over rows."""
     if masking.kept is None:
         return None
     kept = np.broadcast_to(masking.kept, (*masking.kept.shape[:2], problem.m, problem.n))
-    return np.ascontiguousarray(masking._replace(kept=kept).additive(compute))
+    return np.ascontiguousarray(masking._replace(kept=kept).additive(_FLOAT))
 
 
 def _require_scores(operands: Operands) -> None:
