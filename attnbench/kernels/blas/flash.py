@@ -1,5 +1,6 @@
 """FlashAttention's method on NumPy: cache-sized tiles joined by an online softmax, one BLAS thread for each."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -138,23 +139,28 @@ def _attend(scale: np.floating[Any], task: _Task, tensors: Tensors) -> None:
             out.fill(0)
             continue
         q = by_kv_head(np.multiply(tensors.q[:, :, block.rows], scale, dtype=scale.dtype, order="C"), k.shape[1])
-        sums = _attend_block(q, k, v, block.tiles, np.matmul)
-        if not np.isfinite(sums).all():
-            sums = _attend_block(q, k, v, block.tiles, partial(weighted_sums, np))
-        out[...] = sums.reshape(out.shape)
+        sums, totals = _attend_block(q, k, v, block.tiles, np.matmul)
+        if not math.isfinite(np.vdot(sums, sums)):  # the quickest test; an overflow here only costs time
+            sums, totals = _attend_block(q, k, v, block.tiles, partial(weighted_sums, np))
+        # An empty row's total is 0, and any other's at least exp(0).
+        totals = np.maximum(totals, 1).reshape(*out.shape[:3], 1)
+        np.divide(sums.reshape(out.shape), totals, out=out, casting="unsafe")
 
 
-def _attend_block(q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], tiles: list[Tile], product: Any) -> NDArray[Any]:
+def _attend_block(
+    q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], tiles: list[Tile], product: Any
+) -> tuple[Any, Any]:
+    """Each row's weighted sum of values, and the total of its weights."""
     top = np.finfo(q.dtype).min  # finite, so that a row with no key yet gives exp(-inf) and not NaN
     for index, (keys, masking) in enumerate(tiles):
-        scores = q @ take_keys(k, keys, q.dtype).swapaxes(2, 3)
+        tile_k, tile_v = take_keys(k, keys, q.dtype), take_keys(v, keys, q.dtype)
+        scores = q @ tile_k.swapaxes(2, 3)
         if masking:
             masking(scores)
         old_top, top = top, np.maximum(scores.max(axis=3, keepdims=True), top)
         scores -= top
         np.exp(scores, out=scores)
-        tile_sums = product(scores, take_keys(v, keys, q.dtype))
-        tile_total = scores @ np.ones((scores.shape[3], 1), q.dtype)
+        tile_sums, tile_total = product(scores, tile_v), scores @ np.ones((scores.shape[3], 1), q.dtype)
         if index == 0:
             sums, total = tile_sums, tile_total
         else:
@@ -162,8 +168,7 @@ def _attend_block(q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], tiles: list
             sums *= decay
             sums += tile_sums
             total = total * decay + tile_total
-    sums /= np.maximum(total, 1)  # an empty row's total is 0, and any other's at least exp(0)
-    return sums
+    return sums, total
 
 
 NUMPY_FLASH = FlashKernel()

@@ -92,10 +92,10 @@ class Peer(Kernel):
             if len(close) == 1:
                 break
             for index in close:
-                best[index] = min(best[index], self._seconds(calls[index]))
+                best[index] = min(best[index], self.seconds_a_call(calls[index]))
         return int(best.argmin())
 
-    def _seconds(self, call: Call) -> float:
+    def seconds_a_call(self, call: Call) -> float:
         count, start = 0, perf_counter()
         while not count or perf_counter() - start < _TRIAL_SECONDS:
             call()

@@ -1,5 +1,6 @@
 """What the CPU inference engines share. Their operators take whole contiguous arrays, and at most a dense mask."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from attnbench.disturbance import wait_until_idle
 from attnbench.errors import TooLargeError
 from attnbench.kernels.peers.base import Bind, Call, Peer, Way
 from attnbench.kernels.peers.mask_forms import (
@@ -24,9 +26,11 @@ from attnbench.kernels.peers.mask_forms import (
 from attnbench.memory import aligned_empty, require_memory
 from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
+from attnbench.source_files import library_version
 from attnbench.stages import stage
 
 Array = NDArray[Any]
+_SPIN_SECONDS = 0.1
 
 
 class Masking(NamedTuple):
@@ -88,6 +92,19 @@ Operator = Callable[[Masking], Callable[[Operands], Call]]
 class Engine(Peer):
     features = ("item_masks",)
     dtypes = ("fp32", "fp16", "bf16")
+    oldest_version: str  # earlier ones give other results for these models, or may not let usage events be stopped
+
+    def unavailable(self) -> str | None:
+        if reason := super().unavailable():
+            return reason
+        found = library_version(self.name)
+        if found and _release(found) >= _release(self.oldest_version):
+            return None
+        return f'it needs {self.name} {self.oldest_version} or later, not {found}: pip install ".[{self.extra}]"'
+
+    def seconds_a_call(self, call: Call) -> float:
+        wait_until_idle(_SPIN_SECONDS)  # each way has threads of its own, which spin for a while after its last call
+        return super().seconds_a_call(call)
 
     def operators(self, problem: Problem, masking: str) -> dict[str, Operator]:
         """By name, those worth trying with a masking of this kind: "none", "causal", "window" or "table"."""
@@ -117,6 +134,10 @@ class Engine(Peer):
         for name, operator in self.operators(problem, "table").items():
             ways.append(Way(f"{name}, additive mask", partial(_plan_table, kept, operator), is_fallback))
         return ways
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def _bound(bind: Callable[[Operands], Call], tensors: Tensors, keys: Array | None = None) -> Call:

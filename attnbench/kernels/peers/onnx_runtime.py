@@ -23,6 +23,7 @@ class OnnxRuntime(Engine):
     name = "onnxruntime"
     summary = "ONNX Runtime's Attention, MultiHeadAttention or GroupQueryAttention, whichever is fastest"
     extra, needs, libraries = "onnxruntime", ("onnxruntime", "onnx"), ("onnxruntime",)
+    oldest_version = "1.32"
 
     def unsupported(self, problem: Problem) -> str | None:
         return None if problem.scale > 0 else "ONNX Runtime needs a positive scale"

@@ -21,6 +21,7 @@ class OpenVino(Engine):
     name = "openvino"
     summary = "OpenVINO's ScaledDotProductAttention, compiled for fixed or open sizes, whichever is faster"
     extra, needs, libraries = "openvino", ("openvino",), ("openvino",)
+    oldest_version = "2026.5"
 
     def operators(self, problem: Problem, masking: str) -> dict[str, Operator]:
         if masking == "window":

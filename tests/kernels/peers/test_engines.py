@@ -93,6 +93,12 @@ def test_attention_takes_arrays_that_are_read_only(name):
     np.testing.assert_allclose(theirs, ours, atol=1e-5)
 
 
+def test_an_older_version_is_refused(monkeypatch):
+    kernel = installed("onnxruntime")
+    monkeypatch.setattr("attnbench.kernels.peers.engine.library_version", lambda name: "1.9.0")
+    assert "1.32 or later, not 1.9.0" in kernel.unavailable()
+
+
 def run_in_new_process(folder, script):
     """With a home folder of its own, which is also first on the path."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("ORT_", "XDG_"))}

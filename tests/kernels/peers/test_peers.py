@@ -130,7 +130,7 @@ def test_a_plan_chooses_once_and_binds_any_tensors(monkeypatch):
 
 def test_the_fastest_way_is_kept_though_it_was_disturbed_once(monkeypatch):
     times = [iter([9]), iter([5, 2, 2]), iter([3, 3, 3])]
-    monkeypatch.setattr(Peer, "_seconds", lambda _, call: call())
+    monkeypatch.setattr(Peer, "seconds_a_call", lambda _, call: call())
     assert Peer().fastest([partial(next, each, 99) for each in times]) == 1
 
 
