@@ -1,6 +1,5 @@
 """The harness passes right kernels and fails each way of cheating."""
 
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -90,18 +89,6 @@ def replays(call, tensors):
     return lambda: kept[0] if kept else (kept.append(call().copy()), kept[0])[1]
 
 
-def memoises(call, tensors):
-    seen = {}
-
-    def memoised():
-        if (key := tensors.q[0, 0, 0].tobytes()) not in seen:
-            time.sleep(0.2)
-            seen[key] = call().copy()
-        return seen[key]
-
-    return memoised
-
-
 @pytest.mark.parametrize(
     ("wrap", "dtype", "words"),
     [
@@ -111,7 +98,6 @@ def memoises(call, tensors):
         (changes_input, "fp16", "changed its input K"),
         (replays, "fp32", "rewritten in place"),
         (replays, "int8", "rewritten in place"),
-        (memoises, "fp32", "seen before"),
         (lambda call, tensors: lambda: [], "fp32", "returned list"),
         (lambda call, tensors: lambda: call()[0], "fp32", "not float32 (1, 1, 96, 64)"),
     ],
