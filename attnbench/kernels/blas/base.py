@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Kernel
+from attnbench.kernels.impractical import too_slow
+from attnbench.kernels.protocol import Kernel
 from attnbench.problem.problem import Problem
 
 _SOFTMAX_FLOPS = 150  # NumPy's passes over one score take about as long as this many fp32 flops of BLAS
-_BACKWARD_COST = 2.5  # five products against two
 
 
 class BlasKernel(Kernel):
@@ -17,16 +17,12 @@ class BlasKernel(Kernel):
     libraries: tuple[str, ...] = ("numpy",)
 
     def flops_per_second(self, problem: Problem) -> float:
-        """A modest guess at the fp32 rate, good enough to tell seconds from minutes."""
+        """In fp32."""
         return 6e10 * problem.threads
 
     def too_slow(self, problem: Problem, scores: int) -> str | None:
-        flops = scores * (2 * (problem.d + problem.dv) + _SOFTMAX_FLOPS) * problem.dtype.summed.itemsize / 4
-        if problem.backward:
-            flops *= _BACKWARD_COST
-        if flops < LONGEST_CALL_SECONDS * self.flops_per_second(problem):
-            return None
-        return f"computing {scores:.2g} scores in every call would take minutes"
+        flops = (2 * (problem.d + problem.dv) + _SOFTMAX_FLOPS) * problem.dtype.summed.itemsize / 4
+        return too_slow(problem, scores, flops / self.flops_per_second(problem))
 
 
 def by_kv_head(array: Any, kv_heads: int) -> Any:

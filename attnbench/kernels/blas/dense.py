@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from attnbench.errors import TooLargeError
 from attnbench.kernels.blas.base import BlasKernel
 from attnbench.kernels.blas.dense_passes import DensePasses, score_buffers
 from attnbench.kernels.blas.masking import masking_bytes
+from attnbench.kernels.impractical import too_large
 from attnbench.kernels.plan.head_slices import head_slices, summing_gradients
 from attnbench.kernels.protocol import Plan, Prepared
 from attnbench.kernels.thread_counts import blas_threads, blas_threads_granted
@@ -34,11 +34,8 @@ class DenseKernel(BlasKernel):
         return blas_threads_granted(problem.threads) if self.backend == "cpu" else problem.threads
 
     def impractical(self, problem: Problem) -> str | None:
-        try:
-            self._require_workspace(problem)
-        except TooLargeError as error:
-            return str(error)
-        return self.too_slow(problem, problem.batch * problem.heads * problem.m * problem.n)
+        scores = problem.batch * problem.heads * problem.m * problem.n
+        return too_large(lambda: self._require_workspace(problem)) or self.too_slow(problem, scores)
 
     def _heads_at_once(self, problem: Problem) -> int:
         return max(1, min(problem.batch * problem.heads, self.scores_at_once // (problem.m * problem.n)))

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnbench.errors import TooLargeError
 from attnbench.kernels.blas.base import BlasKernel, by_kv_head, weighted_sums
 from attnbench.kernels.blas.masking import Keys, masking_bytes, take_keys, without_idle_keys
 from attnbench.kernels.blas.tiles import Block, Tile, count_scores, plan_blocks
+from attnbench.kernels.impractical import too_large
 from attnbench.kernels.plan.head_slices import HeadSlice, head_slices
 from attnbench.kernels.protocol import Plan, Prepared
 from attnbench.kernels.thread_counts import blas_threads
@@ -47,14 +47,8 @@ class FlashKernel(BlasKernel):
 
     def impractical(self, problem: Problem) -> str | None:
         heights = {mask: _best_height(mask, problem) for mask in problem.distinct_masks}
-        try:
-            _require_plans(problem, heights)
-        except TooLargeError as error:
-            return str(error)
-        groups = problem.mask_groups
-        return self.too_slow(
-            problem, sum(count_scores(x.mask, heights[x.mask]) * len(x.items) * len(x.heads) for x in groups)
-        )
+        scores = sum(count_scores(x.mask, heights[x.mask]) * len(x.items) * len(x.heads) for x in problem.mask_groups)
+        return too_large(lambda: _require_plans(problem, heights)) or self.too_slow(problem, scores)
 
     def plan(self, problem: Problem, **tuning: Any) -> Plan:
         given = whole_numbers(tuning, least=1)

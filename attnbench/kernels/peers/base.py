@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnbench.errors import InputError, TooLargeError, UnsupportedError
-from attnbench.kernels.protocol import LONGEST_CALL_SECONDS, Kernel, Plan, Prepared
+from attnbench.kernels.impractical import too_slow
+from attnbench.kernels.protocol import Kernel, Plan, Prepared
 from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
 from attnbench.stages import stage
@@ -17,7 +18,6 @@ Call = Callable[[], Any]
 Bind = Callable[[Tensors], Call]
 _TRIAL_SECONDS = 0.02
 _TRIAL_ROUNDS = 5
-_BACKWARD_COST = 2.5  # five products against two
 
 
 class Way(NamedTuple):
@@ -46,12 +46,8 @@ class Peer(Kernel):
         return f'{missing[0]} is not installed: pip install ".[{self.extra}]"' if missing else None
 
     def too_slow(self, problem: Problem, scores: int, slowdown: float = 1) -> str | None:
-        """A modest guess at the rate, good enough to tell seconds from minutes."""
         flops_per_second = 5e10 * problem.threads if self.backend == "cpu" else 2e13
-        flops = scores * 2 * (problem.d + problem.dv + 32) * (_BACKWARD_COST if problem.backward else 1)
-        if flops * slowdown < LONGEST_CALL_SECONDS * flops_per_second:
-            return None
-        return f"computing {scores:.2g} scores in every call would take minutes"
+        return too_slow(problem, scores, 2 * (problem.d + problem.dv + 32) * slowdown / flops_per_second)
 
     def plan(self, problem: Problem, **tuning: Any) -> Plan:
         """Trying the ways takes tensors, so the first ones that are bound decide for all."""

@@ -49,7 +49,8 @@ class Bridge:
     def active(self) -> Iterator[None]:
         """All work with PyTorch happens in here."""
         try:
-            with torch_threads(self.torch, self._threads), self.torch.no_grad():
+            # A caller's inference mode would keep autograd from recording the pass that gives lse.
+            with torch_threads(self.torch, self._threads), self.torch.inference_mode(False), self.torch.no_grad():
                 yield
         except RuntimeError as error:
             if too_large := as_too_large(error):

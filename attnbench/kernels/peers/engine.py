@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.disturbance import wait_until_idle
-from attnbench.errors import TooLargeError
+from attnbench.kernels.impractical import too_large
 from attnbench.kernels.peers.base import Bind, Call, Peer, Way
 from attnbench.kernels.peers.mask_forms import (
     UnmaskedItems,
@@ -113,12 +113,8 @@ class Engine(Peer):
     def impractical(self, problem: Problem) -> str | None:
         if reason := self.too_slow(problem, problem.batch * problem.heads * problem.m * problem.n):
             return reason
-        try:
-            if not unmasked_items(problem):
-                require_memory(table_bytes(table_shape(problem), 4), "a dense mask")
-        except TooLargeError as error:
-            return str(error)
-        return None
+        size = 0 if unmasked_items(problem) else table_bytes(table_shape(problem), problem.dtype.summed.itemsize)
+        return too_large(lambda: require_memory(size, "a dense mask"))
 
     def ways(self, problem: Problem, **tuning: Any) -> list[Way]:
         ways = []

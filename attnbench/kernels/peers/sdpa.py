@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from attnbench.errors import TooLargeError, UnsupportedError
+from attnbench.errors import UnsupportedError
+from attnbench.kernels.impractical import too_large
 from attnbench.kernels.peers.additive import AdditiveMask, additive_bytes, has_additive_terms
 from attnbench.kernels.peers.base import Bind, Way
 from attnbench.kernels.peers.bridge import Bridge, TorchCall
@@ -59,14 +60,11 @@ class SdpaPeer(TorchPeer):
             return "on a CPU it is the kernel that torch-sdpa runs"
         if reason := self.too_slow(problem, problem.batch * problem.heads * problem.m * problem.n):
             return reason
-        try:
-            if self._needs_table(problem):
-                require_memory(additive_bytes(problem), "a dense mask")
-            if self.backend == "cpu":
-                require_memory(_unfused_bytes(problem), "holding all the scores")
-        except TooLargeError as error:
-            return str(error)
-        return None
+        table = additive_bytes(problem) if self._needs_table(problem) else 0
+        if reason := too_large(lambda: require_memory(table, "a dense mask")):
+            return reason
+        unfused = _unfused_bytes(problem) if self.backend == "cpu" else 0
+        return too_large(lambda: require_memory(unfused, "holding all the scores"))
 
     def runs_as_graph(self, problem: Problem) -> bool:
         return super().runs_as_graph(problem) and not problem.alibi  # whose slopes are compared on the host

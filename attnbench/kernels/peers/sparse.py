@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attnbench.errors import TooLargeError
+from attnbench.kernels.impractical import too_large
 from attnbench.kernels.peers.base import Bind, Way
 from attnbench.kernels.peers.bridge import Bridge, TorchCall
 from attnbench.kernels.peers.torch_base import TorchPeer
@@ -30,11 +30,7 @@ class SparsePeer(TorchPeer):
     def impractical(self, problem: Problem) -> str | None:
         if (density := problem.pairs / (problem.batch * problem.heads * problem.m * problem.n)) > _DENSEST:
             return f"the mask keeps {density:.0%} of the pairs, too many for sparse operators"
-        try:
-            _require_workspace(problem)
-        except TooLargeError as error:
-            return str(error)
-        return self.too_slow(problem, problem.pairs, _SLOWDOWN)
+        return too_large(lambda: _require_workspace(problem)) or self.too_slow(problem, problem.pairs, _SLOWDOWN)
 
     def torch_ways(self, problem: Problem, bridge: Bridge, **tuning: Any) -> list[Way]:
         return [Way(f"{problem.dtype.summed} CSR", partial(_plan, problem, bridge))]

@@ -118,6 +118,14 @@ def test_a_backward_call_runs_no_forward_pass():
 
 
 @needs_torch
+def test_sdpa_gives_lse_under_a_callers_inference_mode():
+    import torch
+
+    with torch.inference_mode():
+        check(SDPA, replace(make_problem("window:n=24,radius=2"), lse=True))
+
+
+@needs_torch
 def test_a_plan_chooses_once_and_binds_any_tensors(monkeypatch):
     monkeypatch.setattr(Peer, "fastest", fastest := mock.Mock(return_value=1))
     problem = make_problem("dense:n=24", batch=2, padding=tails(24, 24, 7))
