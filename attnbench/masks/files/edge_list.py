@@ -27,7 +27,7 @@ _HEADINGS = {
     "target": re.compile(r"(target|tgt|dst|dest|destination|to)(node)?(id)?"),
     "value": re.compile(r"(edge)?(weight|value)s?"),
 }
-_ROW_NUMBER_HEADINGS = ("", "unnamed", "index")  # as R and pandas write them
+_ROW_NUMBER_HEADINGS = ("", "unnamed: 0", "index")  # as R and pandas write them
 _BYTES_AN_EDGE = 48  # beyond what has been read
 
 
@@ -95,19 +95,17 @@ def _read_layout(text: TextIO) -> tuple[_Layout, int, str]:
 
 def _layout(words: list[str], separator: str, title: list[str]) -> _Layout:
     """The first two columns and the third, unless the headings say otherwise."""
-    if separator or len(title) == len(words):
-        headings = [re.sub("[^a-z]", "", word.lower()) for word in title]
-    elif len(title) == len(words) - 1 > 1:
-        raise InputError("this line has one column more than the headings: name each, or leave out the row numbers")
-    else:
-        headings = []  # a sentence, whose words say nothing about the columns
+    if len(title) == len(words) - 1 > 1 and words[-1]:  # R leaves the column of row numbers without a heading
+        raise InputError("it has one column more than the line above: name each column, or start a title with #")
+    has_headings = separator or len(title) == len(words)  # the words of a sentence say nothing about the columns
+    headings = [re.sub("[^a-z]", "", word.lower()) for word in title if has_headings]
     named = {
         role: column
         for column, heading in reversed(list(enumerate(headings)))
         for role, pattern in _HEADINGS.items()
         if pattern.fullmatch(heading)
     }
-    first = int(len(headings) == len(words) > 2 and headings[0] in _ROW_NUMBER_HEADINGS)
+    first = int(len(headings) == len(words) > 2 and title[0].lower() in _ROW_NUMBER_HEADINGS)
     source, target = (named["source"], named["target"]) if {"source", "target"} <= named.keys() else (first, first + 1)
     if max(source, target) >= len(words):
         raise InputError("an edge is two whole numbers, split by spaces, tabs, commas or semicolons")
@@ -120,7 +118,7 @@ def _layout(words: list[str], separator: str, title: list[str]) -> _Layout:
 
 def _words(line: str, separator: str) -> list[str]:
     if not separator:
-        return [word.strip('"') for word in line.split()]
+        return [word.strip('"') for word in re.findall(r"\S+", line, re.ASCII)]  # a no-break space groups digits
     try:
         return [word.strip() for word in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
     except csv.Error as error:
