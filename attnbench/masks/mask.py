@@ -322,11 +322,12 @@ class Mask:
 
     def entry_indices(self, queries: ArrayLike, keys: ArrayLike) -> NDArray[np.int64]:
         """Where each of these entries comes in `to_scipy()`, which is the order of an edge bias."""
-        queries, keys = np.broadcast_arrays(queries, keys)
+        queries, keys = (x.astype(np.int64, casting="same_kind") for x in np.broadcast_arrays(queries, keys))
         places, run_rows = _flat(queries, keys), self.run_rows()
         run = np.searchsorted(_flat(run_rows, self.stops), places, side="right")
         absent = places < np.append(_flat(run_rows, self.starts), np.iinfo(np.int64).max)[run]
-        if (absent := absent | (keys < 0) | (keys >= self.shape[1])).any():
+        absent |= (np.minimum(queries, keys) < 0) | (queries >= self.shape[0]) | (keys >= self.shape[1])
+        if absent.any():
             raise InputError(f"{self.label} has no entry for query {queries[absent][0]} and key {keys[absent][0]}")
         return np.cumsum(self.stops - self.starts, dtype=np.int64)[run] - (self.stops[run] - keys)
 

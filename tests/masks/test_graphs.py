@@ -104,7 +104,7 @@ def test_a_list_against_a_table(tmp_path_factory, edges, sized):
         ("1,234\t5,678\n", {}, "is not a whole number"),
         ('"from" "to"\n"1" 5 7\n', {}, "one column more than the line above"),
         ("a,b,w\n1,2,0,5\n", {}, "one column more than the line above"),
-        ("1\xa0001\t1\xa0002\n", {}, "no edges as pairs"),
+        ("1\xa0001\t1\xa0002\n", {}, "an edge is two whole numbers"),
         ("1 2 3\n2 3 NA\n", {"keep_values": True}, "'NA' is not a number"),
         ("1,0,0\n1,1,0\n0,0,1\n", {}, "looks like a matrix"),
         ("0 1 2 3 4\n1 2 3 4 0\n", {}, "looks like a matrix"),

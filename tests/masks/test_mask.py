@@ -213,6 +213,6 @@ def test_the_index_of_each_entry(drawn):
     (keep,), mask = drawn, Mask.from_dense(drawn[0])
     rows, keys = np.nonzero(keep)
     assert mask.entry_indices(rows[::-1], keys[::-1]).tolist() == list(range(len(rows)))[::-1]
-    for absent in [*np.argwhere(~keep)[:9], (0, -1), (-1, 0), (len(keep), 0), (0, 2**32)]:
+    for absent in [*np.argwhere(~keep)[:9], (0, -1), (-1, 0), (len(keep), 0), (0, 2**32), (2**32, 0)]:
         with pytest.raises(InputError, match="has no entry"):
             mask.entry_indices(*absent)
