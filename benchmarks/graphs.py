@@ -54,9 +54,8 @@ def time_step(graph, heads, d):
 
     torch.testing.assert_close(step(ours), step(pyg), rtol=1e-3, atol=1e-4)
     our_ms, their_ms = median_ms(lambda: step(ours), 21), median_ms(lambda: step(pyg), 5)
-    print(
-        f"{Path(graph).name:20} {mask.nnz:9,} edges  attnbench {our_ms:6.2f} ms  PyG {their_ms:6.1f} ms  {their_ms / our_ms:5.1f}x"
-    )
+    times = f"attnbench {our_ms:6.2f} ms  PyG {their_ms:6.1f} ms  {their_ms / our_ms:5.1f}x"
+    print(f"{Path(graph).name:20} {mask.nnz:9,} edges  {times}")
 
 
 def time_load(edges):
