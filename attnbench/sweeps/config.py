@@ -178,6 +178,12 @@ def _forced_axes(overrides: Mapping[str, list[Any]]) -> Axes:
     return axes
 
 
+def with_full_paths(case: Case) -> Case:
+    """The same case for a process in another folder. The cases of a config are like that already."""
+    sources = _sources({name: [getattr(case, name)] for name in OPTIONS}, Path.cwd())
+    return replace(case, sources=sources | dict(case.sources))
+
+
 def _sources(axes: Axes, folder: Path) -> dict[str, str]:
     """Each name that holds a path, with that path in full."""
     masks = [*axes.get("mask", []), *(name for names in axes.get("head_mask", []) for name in names)]

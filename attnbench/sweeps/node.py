@@ -30,9 +30,9 @@ _sweeps: dict[tuple[str, str], _Sweep] = {}
 def join(token: str, dask_worker: Any) -> tuple[str, str, str]:
     """Make ready for a sweep. Returns this worker's machine, its host's name and the GPU that it would use."""
     # Dask limits its workers' threads and has malloc trim eagerly, which would slow every kernel.
-    withheld = [
-        name for key in ("pre-spawn-environ", "environ") for name in dask.config.get(f"distributed.nanny.{key}")
-    ]
+    # Only its defaults are withheld: whatever else is in the environment is the user's.
+    defaults = dask.config.get("distributed.nanny.pre-spawn-environ", config=dask.config.merge(*dask.config.defaults))
+    withheld = [name for name, value in defaults.items() if os.environ.get(name) == str(value)]
     folder = Path(dask_worker.local_directory, f"attnbench-{token}").absolute()
     _sweeps[token, dask_worker.address] = _Sweep(Runner(withheld=withheld), folder)
     machine = describe_machine()
