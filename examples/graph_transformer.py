@@ -35,10 +35,11 @@ def made_up_graph(count, classes, width, degree=40):
     edge_index = torch.randint(count, (2, count * degree))
     edge_features = torch.randn(count * degree, 2)
     edge_features[:, 0] += 4 * (labels[edge_index[0]] == labels[edge_index[1]])
-    return torch.randn(count, width) + torch.eye(classes, width)[labels], edge_index, edge_features, labels
+    signs = torch.eye(classes)[labels] + torch.randn(count, classes)
+    return signs @ torch.randn(classes, width), edge_index, edge_features, labels
 
 
-def train(count=2000, classes=4, width=32, steps=100):
+def train(count=2000, classes=4, width=32, steps=60):
     """Returns the accuracy on the half of the nodes whose labels were held back."""
     torch.manual_seed(0)
     nodes, edge_index, edge_features, labels = made_up_graph(count, classes, width)
@@ -46,7 +47,7 @@ def train(count=2000, classes=4, width=32, steps=100):
     entry_features = by_entry(edge_features, edge_index, mask)
 
     layer, classify = GraphTransformerLayer(width, heads=2, edge_width=2), nn.Linear(width, classes)
-    optimiser = torch.optim.AdamW([*layer.parameters(), *classify.parameters()], lr=0.03, weight_decay=1)
+    optimiser = torch.optim.AdamW([*layer.parameters(), *classify.parameters()], lr=0.03)
     known, held_back = torch.arange(count).chunk(2)
     for step in range(1, steps + 1):
         logits = classify(layer(nodes, mask, entry_features))

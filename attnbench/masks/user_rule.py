@@ -87,10 +87,11 @@ def apply_rule(rule: UserRule, place: Place, pairs: int, build: Callable[[Evalua
     if named and not is_mask_mod:
         raise InputError("batch= and head= are for a rule of (batch, head, query, key)")
     indices = {axis: named.get(axis, getattr(place, axis)) for axis in AXES if is_mask_mod}
+    needed = {axis for axis in (*named, *place.read) if indices.get(axis) is not None}  # no use in withholding these
     errors = []
     for way in _ways(is_mask_mod, pairs):
         try:
-            mask, read = _with_fewest_indices(build, partial(way, function), indices, place.read | named.keys())
+            mask, read = _with_fewest_indices(build, partial(way, function), indices, needed)
         except InputError:
             raise
         except Exception as error:

@@ -99,6 +99,7 @@ READABLE = {
     "a.zip": zipped({"readme.html": b"<html>", "__MACOSX/._a.mtx": b"\0", "a.mtx": MTX, "notes.txt": b""}),
     "a.edges": b"% directed\n0 0\n0 1\n1 1\n2 2\n",
     "a.csv": b'from,to,weight,note\n0,0,1.5,a\n0,1,2,"b, c"\n1,1,-1,\n2,2,1e3,d\n',
+    "long-smtx.tar.gz": archive({"a.smtx": SMTX + b" " * 2**20}),
     "a.smtx": SMTX,
     "a.smtx.gz": gzip.compress(SMTX),
     "untidy.SMTX": b"\xef\xbb\xbf\r\n3,3,4\r\n0\t1 3 4\r\n\r\n0 1\r\n0 2",

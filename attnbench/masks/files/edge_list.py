@@ -27,7 +27,7 @@ _HEADINGS = {
     "target": re.compile(r"(target|tgt|dst|dest|destination|to)(node)?(id)?"),
     "value": re.compile(r"(edge)?(weight|value)s?"),
 }
-_ROW_NUMBER_HEADINGS = ("", "unnamed: 0", "index")  # as R and pandas write them
+_ROW_NUMBER_HEADINGS = ("", "unnamed: 0", "index", "edge_id", "eid")  # R and pandas write the first three
 _BYTES_AN_EDGE = 48  # beyond what has been read
 
 
