@@ -1,5 +1,6 @@
 """Thread counts: the default, and telling libraries."""
 
+import ctypes
 import os
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,8 @@ from attnbench import cgroups
 from attnbench.affinity import allowed_cpus
 
 THREAD_LIMIT = "ATTNBENCH_THREADS"  # the harness sets it, so that a kernel which calls `attention` keeps to --threads
+_getenv = ctypes.PyDLL(None).getenv  # a miss in os.environ costs 7% of a tiny attention call
+_getenv.restype = ctypes.c_char_p
 
 
 @cache
@@ -24,7 +27,7 @@ def usable_cores() -> int:
 
 def default_threads() -> int:
     """The harness's limit if there is one, or else the usable cores."""
-    limit = os.environ.get(THREAD_LIMIT)
+    limit = _getenv(THREAD_LIMIT.encode())
     return int(limit) if limit else usable_cores()
 
 

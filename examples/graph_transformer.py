@@ -36,17 +36,17 @@ def made_up_graph(count, classes, width, degree=40):
     edge_features = torch.randn(count * degree, 2)
     edge_features[:, 0] += 4 * (labels[edge_index[0]] == labels[edge_index[1]])
     signs = torch.eye(classes)[labels] + torch.randn(count, classes)
-    return signs @ torch.randn(classes, width), edge_index, edge_features, labels
+    return signs @ torch.randn(classes, width) / width**0.5, edge_index, edge_features, labels
 
 
-def train(count=2000, classes=4, width=32, steps=60):
+def train(count=2000, classes=4, width=64, steps=60):
     """Returns the accuracy on the half of the nodes whose labels were held back."""
     torch.manual_seed(0)
     nodes, edge_index, edge_features, labels = made_up_graph(count, classes, width)
     mask = attnbench.load_graph(edge_index, nodes=count, self_loops=True)  # once: it keeps its plans
     entry_features = by_entry(edge_features, edge_index, mask)
 
-    layer, classify = GraphTransformerLayer(width, heads=2, edge_width=2), nn.Linear(width, classes)
+    layer, classify = GraphTransformerLayer(width, heads=4, edge_width=2), nn.Linear(width, classes)
     optimiser = torch.optim.AdamW([*layer.parameters(), *classify.parameters()], lr=0.03)
     known, held_back = torch.arange(count).chunk(2)
     for step in range(1, steps + 1):

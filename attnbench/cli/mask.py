@@ -22,8 +22,8 @@ _SOURCE_HELP = "A file, a pattern such as window:n=8192,radius=128, suitesparse:
 Source = Annotated[str | None, typer.Argument(metavar="MASK", help=_SOURCE_HELP, show_default=False)]
 NamedSource = Annotated[str | None, typer.Option("--mask", metavar="MASK", help="The same, as `run` takes it.")]
 DropZeros = Annotated[bool, typer.Option("--drop-zeros", help=OPTIONS["drop_zeros"].help)]
-Undirected = Annotated[bool, typer.Option("--undirected", help="Add the reverse of each entry.")]
-SelfLoops = Annotated[bool, typer.Option("--self-loops", help="Add the diagonal.")]
+Undirected = Annotated[bool, typer.Option("--undirected", help=OPTIONS["undirected"].help)]
+SelfLoops = Annotated[bool, typer.Option("--self-loops", help=OPTIONS["self_loops"].help)]
 
 
 def _examples(*arguments: str) -> str:

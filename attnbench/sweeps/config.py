@@ -21,8 +21,9 @@ from attnbench.sweeps.config_files import count_patterns, expand_inputs, expand_
 from attnbench.sweeps.config_nodes import at, items_of, mapping_of, read_nodes, text_of
 
 _PACKAGE = Path(__file__).parents[1]
-_LIST_VALUED = ("head_mask", "lengths", "kernel")  # a list is one value of these, and a list of lists is several
 _MAPPING_VALUED = ("mask", "kernel_arg")  # a mapping is every combination of its lists
+# A list is one value of these, and a list of lists is several.
+_LIST_VALUED = [name for name, option in OPTIONS.items() if option.is_list and name not in _MAPPING_VALUED]
 _MOST_CASES = 1_000_000
 _EXPANSIONS = {"mask": expand_mask, "inputs": expand_inputs}
 Axes = dict[str, list[Any]]
@@ -170,7 +171,6 @@ def _raw_values(name: str, node: Node) -> list[Any]:
 def _forced_axes(overrides: Mapping[str, list[Any]]) -> Axes:
     axes: Axes = {}
     for name, values in overrides.items():
-        values = values if isinstance(values, list) else [values]
         with naming(f"--{name}"):
             if name == "mask":
                 _require_few(sum(map(count_patterns, values)))

@@ -14,7 +14,7 @@ from attnbench.errors import InputError
 from attnbench.masks.files import suitesparse
 from attnbench.masks.patterns.parse import check_pattern
 from attnbench.masks.text import names_file
-from attnbench.problem.case import DISTRIBUTIONS
+from attnbench.problem.case import DISTRIBUTIONS, NO_INPUTS_FILE
 
 # What a folder is searched for. A plain .txt or .csv in one is more often a list or a README than a graph.
 _MASK_FILE = re.compile(r"(?i)\.((s?mtx|el|edges)(\.(gz|bz2|xz))?|t(ar|xt)\.gz|zip|np[yz])$")
@@ -43,7 +43,7 @@ def expand_inputs(text: str, folder: Path) -> list[str]:
         return [text]
     names = _files(text, folder, "inputs", _INPUTS_FILE)
     if not os.path.exists(folder / os.path.expanduser(names[0])):
-        raise InputError(f"{text}: no such file in {folder.resolve()}; give normal, uniform, or .npz files")
+        raise InputError(f"{text}: {NO_INPUTS_FILE}")
     return names
 
 

@@ -1,6 +1,5 @@
 """Many cases into one file, from wherever an earlier run stopped."""
 
-import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from pathlib import Path
 from attnbench.bench.runner import Runner
 from attnbench.errors import InputError
 from attnbench.measure.progress import about
-from attnbench.problem.case import DISTRIBUTIONS, NO_INPUTS_FILE, Case
+from attnbench.problem.case import Case
 from attnbench.results.file import read_results
 from attnbench.results.record import Result
 
@@ -59,10 +58,7 @@ def shard_of(cases: Sequence[Case], shard: str) -> list[Case]:
 
 
 def vet(runner: Runner, cases: Sequence[Case]) -> None:
-    """Refuse a misspelt kernel, a missing backend or a missing inputs file now, and not in the night."""
-    for name, path in {case.inputs: case.source(case.inputs) for case in cases}.items():
-        if name not in DISTRIBUTIONS and not os.path.isfile(path):
-            raise InputError(f"--inputs {name}: {NO_INPUTS_FILE}")
+    """Refuse a misspelt kernel or a missing backend before anything runs."""
     for case in {(case.kernel, case.baseline, case.backend): case for case in reversed(cases)}.values():
         runner.vet(case)
 

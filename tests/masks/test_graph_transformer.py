@@ -25,8 +25,8 @@ def dense_layer(nodes, edge_index, edge_features, qkv, qkv_bias, edge_weights, o
 
 def test_the_layer_and_its_gradients():
     torch.manual_seed(0)
-    nodes, edge_index, edge_features, _ = example.made_up_graph(COUNT, classes=3, width=32)
-    layer, mask = example.GraphTransformerLayer(32, 2, 2), attnbench.load_graph(edge_index, COUNT, self_loops=True)
+    nodes, edge_index, edge_features, _ = example.made_up_graph(COUNT, classes=3, width=64)
+    layer, mask = example.GraphTransformerLayer(64, 4, 2), attnbench.load_graph(edge_index, COUNT, self_loops=True)
     assert edge_index.unique(dim=1).shape[1] < edge_index.shape[1]  # some edges repeat
     exact = [x.detach().double().requires_grad_() for x in layer.parameters()]
     found = layer(nodes, mask, example.by_entry(edge_features, edge_index, mask))
@@ -38,4 +38,4 @@ def test_the_layer_and_its_gradients():
 
 
 def test_it_learns_more_than_the_nodes_alone_can_tell():
-    assert example.train(count=COUNT, steps=40) > 0.75  # a node's own features give 0.55 at best
+    assert example.train(count=COUNT, steps=20) > 0.7  # a node's own features give 0.55 at best

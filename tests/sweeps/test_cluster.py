@@ -1,13 +1,18 @@
 """Clusters as users set them up, on the loopback address."""
 
+import os
+import signal
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
+import psutil
 import pytest
 
 from attnbench.results.file import read_results
-from tests.bench.commands import MATRIX, attnbench, wait_for
+from tests.bench.commands import COMMAND, MATRIX, attnbench, wait_for
+from tests.sweeps.sweeps import SWEEP, lines_in, masks, resumed, write
 
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")
@@ -65,3 +70,45 @@ def test_the_scheduler_needs_no_attnbench():
     assert (misspelt.returncode, right.returncode) == (2, 0), misspelt.stderr + right.stderr
     assert "did you mean auto" in misspelt.stderr
     assert [result["status"] for result in read_results("r.jsonl")] == ["ok"]
+
+
+def test_a_cluster_that_loses_a_worker():
+    write("slow", range(4, 8))
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=2, **LOCAL) as cluster,
+        cluster.get_client() as client,
+    ):
+        pids = set(client.run(os.getpid).values())
+        assert set(client.run(os.getenv, "MALLOC_TRIM_THRESHOLD_").values()) != {None}
+        words = [*SWEEP, "--threads", "3", "--cluster", cluster.scheduler_address]
+        with subprocess.Popen([*COMMAND, *words]) as command:
+            wait_for(lambda: any(line.endswith(" 5") for line in lines_in("log")))
+            busy = psutil.Process(int(lines_in("log")[-1].split()[0])).ppid()
+            assert busy in pids
+            os.kill(busy, signal.SIGKILL)
+            assert command.wait(120) == 0
+        assert "0 added" in resumed(*words)
+    assert sorted(masks()) == [f"m/{n}.mtx" for n in range(4, 8)]
+    log = [line.split() for line in lines_in("log")]
+    assert {(line[1], line[2]) for line in log} == {("3", "None")}
+    assert sum(one[4] != other[4] for one, other in pairwise(log)) == 3  # cases never overlapped on the one node
+
+
+def test_a_node_needs_no_shared_disk(folder, monkeypatch):
+    node = pytest.importorskip("attnbench.sweeps.node")
+    from attnbench.sweeps.cluster import _files_of
+    from attnbench.sweeps.config import load_cases
+
+    write("good", [4])
+    (case,) = load_cases("c.yaml")
+    files = {name: Path(name).read_bytes() for name in _files_of(case)}
+    for name in files:
+        os.remove(name)
+    worker = type("DaskWorker", (), {"address": "here", "local_directory": folder / "node"})
+    monkeypatch.setattr(node, "get_worker", lambda: worker)
+    node.join("token", worker)
+    node.receive("token", files, worker)
+    ((result, _),) = node.run_case("token", case, {})
+    node.leave("token", worker)
+    assert (result["status"], result["mask"], result["mask_source"]) == ("ok", "m/4.mtx", str(folder / "m/4.mtx"))
+    assert not any((folder / "node").iterdir())

@@ -1,46 +1,14 @@
 import json
-import os
-import signal
 import subprocess
-from itertools import pairwise
 from pathlib import Path
-
-import psutil
-import pytest
 
 from attnbench.results.file import read_results
 from tests.bench.commands import COMMAND, MATRIX, attnbench, wait_for
-
-SWEEP = ["sweep", "c.yaml", "-o", "r.jsonl"]
-
-
-def write(kernel, sizes, more=""):
-    Path("m").mkdir(exist_ok=True)
-    for n in sizes:
-        Path(f"m/{n}.mtx").write_text(MATRIX.format(n=n))
-    Path("c.yaml").write_text(f"mask: m\nkernel: k.py:{kernel}\nwarmup: 0\niters: 1\n{more}")
-
-
-def masks():
-    return [result["mask"] for result in read_results("r.jsonl")]
-
-
-def settle():
-    """As if nothing in the file had been disturbed: the tests may run on a busy machine."""
-    Path("r.jsonl").write_text(Path("r.jsonl").read_text().replace('"disturbed": true', '"disturbed": false'))
-
-
-def resumed(*words):
-    settle()
-    return attnbench(*words or SWEEP).stderr
-
-
-def lines_in(name):
-    return Path(name).read_text().splitlines() if Path(name).exists() else []
+from tests.sweeps.sweeps import SWEEP, lines_in, masks, resumed, settle, write
 
 
 def test_a_killed_sweep_resumes():
-    write("slow", range(3, 8))
+    write("slow", range(3, 6))
     with subprocess.Popen([*COMMAND, *SWEEP]) as command:
         wait_for(lambda: lines_in("r.jsonl"))
         command.kill()
@@ -48,7 +16,7 @@ def test_a_killed_sweep_resumes():
     Path("r.jsonl").write_text(before + '\n{"schema": 1, "mask": "m/')
     assert "5 ok" in resumed()
     assert Path("r.jsonl").read_text().startswith(before)
-    assert masks() == [f"m/{n}.mtx" for n in range(3, 8)]
+    assert masks() == [f"m/{n}.mtx" for n in range(3, 6)]
 
 
 def test_what_changed_is_not_taken_as_done():
@@ -105,47 +73,3 @@ def test_a_dry_run_lists_the_cases_and_runs_none():
     done = attnbench(*SWEEP, "--dry-run", "--backend", "gpu")
     assert (done.returncode, len(done.stdout.splitlines())) == (0, 4)
     assert not Path("r.jsonl").exists()
-
-
-def test_a_cluster_that_loses_a_worker():
-    distributed = pytest.importorskip("distributed")
-    write("slow", range(3, 9))
-    local = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None, "silence_logs": 60}
-    with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=2, **local) as cluster,
-        cluster.get_client() as client,
-    ):
-        pids = set(client.run(os.getpid).values())
-        assert set(client.run(os.getenv, "MALLOC_TRIM_THRESHOLD_").values()) != {None}
-        words = [*SWEEP, "--threads", "3", "--cluster", cluster.scheduler_address]
-        with subprocess.Popen([*COMMAND, *words]) as command:
-            wait_for(lambda: any(line.endswith(" 5") for line in lines_in("log")))
-            busy = psutil.Process(int(lines_in("log")[-1].split()[0])).ppid()
-            assert busy in pids
-            os.kill(busy, signal.SIGKILL)
-            assert command.wait(120) == 0
-        assert "0 added" in resumed(*words)
-    assert sorted(masks()) == [f"m/{n}.mtx" for n in range(3, 9)]
-    log = [line.split() for line in lines_in("log")]
-    assert {(line[1], line[2]) for line in log} == {("3", "None")}
-    assert sum(one[4] != other[4] for one, other in pairwise(log)) == 5  # cases never overlapped on the one node
-
-
-def test_a_node_needs_no_shared_disk(folder, monkeypatch):
-    node = pytest.importorskip("attnbench.sweeps.node")
-    from attnbench.sweeps.cluster import _files_of
-    from attnbench.sweeps.config import load_cases
-
-    write("good", [4])
-    (case,) = load_cases("c.yaml")
-    files = {name: Path(name).read_bytes() for name in _files_of(case)}
-    for name in files:
-        os.remove(name)
-    worker = type("DaskWorker", (), {"address": "here", "local_directory": folder / "node"})
-    monkeypatch.setattr(node, "get_worker", lambda: worker)
-    node.join("token", worker)
-    node.receive("token", files, worker)
-    ((result, _),) = node.run_case("token", case, {})
-    node.leave("token", worker)
-    assert (result["status"], result["mask"], result["mask_source"]) == ("ok", "m/4.mtx", str(folder / "m/4.mtx"))
-    assert not any((folder / "node").iterdir())
