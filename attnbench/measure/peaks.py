@@ -10,6 +10,7 @@ from pydantic import BaseModel, PositiveFloat, TypeAdapter, ValidationError
 from attnbench.devices.device import Device
 from attnbench.errors import InputError
 from attnbench.folders import cache_folder
+from attnbench.kernels.cuda.runtime import current_gpu
 from attnbench.kernels.protocol import Prepared
 from attnbench.output_files import replacing
 from attnbench.problem.dtypes import DTYPES
@@ -29,7 +30,11 @@ class Peaks(BaseModel):
 
 def measure_peaks(device: Device, threads: int) -> Peaks:
     if device.backend == "gpu":
-        return library_peaks(device, side=4096, copied_bytes=1 << 29)
+        peaks = library_peaks(device, side=4096, copied_bytes=1 << 29)
+        if current_gpu().specs.capability >= (8, 0):
+            # Tensor cores take TF32 at half the rate of fp16, and three such products make one of fp32.
+            peaks.gflops["fp32"] = max(peaks.gflops["fp32"], peaks.gflops["fp16"] / 2 / 3)
+        return peaks
     from attnbench.kernels.cpu.peak import bandwidth_gbps, peak_gflops
 
     gflops = {name: peak_gflops(name, threads) for name in DTYPES}

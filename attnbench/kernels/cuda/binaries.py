@@ -23,7 +23,7 @@ def binary_of(nvrtc: ModuleType, program: Program, capability: tuple[int, int]) 
         unit = nvrtc.createProgram(program.source, f"{program.name}.cu", (), ())
         try:
             nvrtc.compileProgram(unit, options)
-            binary = nvrtc.getCUBIN(unit)
+            binary = nvrtc.getCUBIN(unit) + b"\0"  # CuPy takes the last byte for the end of a string, and drops it
         except nvrtc.NVRTCError as error:
             raise RuntimeError(f"{program.name}.cu does not compile: {nvrtc.getProgramLog(unit)}") from error
         finally:

@@ -14,7 +14,7 @@ from attnbench.kernels.cuda.row_plan import RowPlan, plan_rows
 from attnbench.kernels.cuda.runtime import Gpu, Specs
 from attnbench.kernels.cuda.variant import CHUNK, SCORE_TERMS, Flag, Variant, merge_program
 from attnbench.kernels.protocol import Prepared
-from attnbench.problem.dtypes import FP64
+from attnbench.problem.dtypes import FP64, INT8
 from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
 
@@ -44,7 +44,7 @@ def row_program(variant: Variant) -> RowProgram:
     unroll = 4 if held_bytes <= 64 else 2
     # Told how many blocks to make room for, ptxas starts all of a turn's loads before it waits for one.
     is_light = held_bytes <= 2 * CHUNK and dtype is not FP64 and not backward and not variant.flags & SCORE_TERMS
-    blocks = 6 if lanes <= 32 and is_light else 1
+    blocks = 1 if lanes > 32 or not is_light else 5 if dtype is INT8 else 6
     constants = ("WIDE", wide), ("LANES", lanes), ("K_HELD", k_held), ("V_HELD", v_held), ("UNROLL", unroll)
     dots = 2 * unroll if backward else unroll
     threads, shared = (lanes, 2 * dots * lanes // 32 * dtype.summed.itemsize) if lanes > 32 else (128, 0)

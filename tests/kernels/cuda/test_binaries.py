@@ -27,7 +27,7 @@ def test_nvrtc_gets_one_architecture(nvrtc, name, capability, expected):
 
 def test_a_bad_cache_costs_only_time(nvrtc, tmp_path):
     def compilations():
-        assert binary_of(nvrtc, Program("hold"), (9, 0)) == b"code"
+        assert binary_of(nvrtc, Program("hold"), (9, 0)) == b"code\0"
         return nvrtc.compileProgram.call_count
 
     assert compilations() == compilations() == 1
