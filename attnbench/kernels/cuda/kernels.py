@@ -120,7 +120,7 @@ class _Tile(_FusedKernel):
         height = tuning.get("tile")
         allowed = tile_blocks.heights(self.source, problem.dtype, problem.d, problem.dv, flags_of(problem))
         if height is None:
-            height = 128 if len(allowed) > 1 and tall_windows_pay(problem, gpu.specs) else allowed[0]
+            height = 128 if 128 in allowed and tall_windows_pay(problem, gpu.specs) else 64
         elif height not in allowed:
             raise InputError(f"tile must be {' or '.join(map(str, allowed))} for this problem, not {height!r}")
         return _proving(TileLauncher(gpu, problem, self.source, height))

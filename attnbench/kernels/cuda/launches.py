@@ -95,7 +95,7 @@ class Launches:
             self.sums(scale, tensors.scales.v / tensors.scales.out),
             struct.pack("II", problem.heads, problem.group),
             self.tensor(tensors.bias),
-            struct.pack("q", strides_of(tensors.bias)[3] if problem.bias else 0),
+            struct.pack("i4x", strides_of(tensors.bias)[3] if problem.bias else 0),
             struct.pack("Qq", self.address(tensors.edge_bias), edge_head_step),
             struct.pack("QQQ", *map(self.address, (tensors.slopes, tensors.sinks, tensors.lse))),
             self.sums(softcap, 1 / softcap),

@@ -31,7 +31,7 @@ struct Tensor {
 // launches.py packs these two. A kernel reads only the terms that it was compiled for.
 struct Terms {
   Tensor bias;  // a stride is 0 along an axis that broadcasts
-  i64 bias_key_stride;
+  int bias_key_stride;
   const Sum* edge_bias;
   i64 edge_head_step;
   const Sum *slopes, *sinks;

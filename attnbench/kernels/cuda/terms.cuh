@@ -32,7 +32,7 @@ struct HeadTerms {
   DEVICE Sum added(int query, int key, int entry = 0) const {
     Sum sum = 0;
     if constexpr (BIAS) {
-      const char* from = bias + query * terms.bias.row_stride + key * terms.bias_key_stride;
+      const char* from = step_address(bias + query * terms.bias.row_stride, key, terms.bias_key_stride);
       sum = BIAS_IS_SUM ? load(reinterpret_cast<const Sum*>(from)) : load_element(from, 0);
     }
     if constexpr (EDGE_BIAS) sum += load(edge_bias + entry);

@@ -15,11 +15,9 @@ _RESERVED = 1024  # bytes of shared memory that the driver adds to each block
 
 
 def heights(kernel: str, dtype: DType, d: int, dv: int, flags: Flag) -> tuple[int, ...]:
-    """Those for which a thread has the registers."""
-    if kernel == "hopper":  # a taller window has more threads to share the copying
-        return (128,) if dv > 192 and Flag.BIAS in flags else (64, 128)
-    fits_two_strips = dtype is not FP32 and max(d, dv) <= 128 and not flags & (SCORE_TERMS | Flag.BACKWARD)
-    return (64, 128) if fits_two_strips else (64,)
+    """A warp of tile.cu takes 32 rows only where two sets of accumulators fit in its registers."""
+    fits_two = dtype is not FP32 and max(d, dv) <= 128 and not flags & (SCORE_TERMS | Flag.BACKWARD)
+    return (64, 128) if kernel == "hopper" or fits_two else (64,)
 
 
 @cache

@@ -35,7 +35,7 @@ WITH_FEATURES = [
     Variant("tile", FP32, 256, 256, FORWARD_TERMS),
     Variant("tile", FP16, 256, 256, FORWARD_TERMS),
     Variant("hopper", FP16, 128, 128, FORWARD_TERMS, height=128),
-    Variant("hopper", FP16, 256, 256, Flag.BIAS, height=128),
+    Variant("hopper", FP16, 256, 256, Flag.BIAS),
     Variant("tile", BF16, 64, 64, Flag.BACKWARD, copied=("q",)),
     Variant("tile", FP16, 128, 128, Flag.BACKWARD | Flag.GROUPED | TERMS),
     Variant("rows", FP16, 64, 64, FORWARD_TERMS | Flag.EDGE_BIAS),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnbench.conformance.cases import CASES
+from attnbench.conformance.cases import ALL_CASES, CASES
 from attnbench.conformance.suite import check_case
 from attnbench.devices.cpu import CpuDevice
 from attnbench.devices.gpu import GpuDevice
@@ -16,8 +16,8 @@ class ModelDevice(CpuDevice):
     backend = "gpu"
 
 
-def assert_conforms(name, dtype, case, device):
-    outcome = check_case(name, case, dtype, device=device)
+def assert_conforms(name, dtype, case, device, mode="forward"):
+    outcome = check_case(name, case, dtype, device=device, mode=mode)
     if outcome.status == "unsupported":
         pytest.skip(outcome.reason)
     assert outcome.status == "passed", (case, outcome)
@@ -29,8 +29,15 @@ def test_on_the_model(model, name, dtype, case):
     assert_conforms(name, dtype, case, ModelDevice())
 
 
+@pytest.mark.parametrize("mode", ["forward", "backward"])
+@pytest.mark.parametrize("name", ["cuda-rows", "auto"])
+def test_all_terms_on_the_model(model, name, mode):
+    assert_conforms(name, "fp16", "all-terms", ModelDevice(), mode)
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["forward", "backward"])
 @pytest.mark.parametrize(("name", "dtype"), ROWS + TILES + HOPPER)
-def test_on_hardware(hardware, name, dtype):
-    for case in CASES:
-        assert_conforms(name, dtype, case, GpuDevice())
+def test_on_hardware(hardware, name, dtype, mode):
+    outcomes = {case: check_case(name, case, dtype, device=GpuDevice(), mode=mode) for case in ALL_CASES}
+    assert not {case: outcome.reason for case, outcome in outcomes.items() if outcome.status == "failed"}

@@ -13,6 +13,7 @@ from attnbench.devices.gpu import GpuDevice
 from attnbench.errors import InputError, TooLargeError
 from attnbench.kernels.cuda import runtime
 from attnbench.kernels.protocol import Prepared
+from attnbench.measure import peaks
 from tests.kernels.cuda.host_model import H100
 
 ELAPSED = object()
@@ -35,7 +36,8 @@ def script():
     cupy.cuda.Stream().__exit__.return_value = False
     cupy.RawModule().get_function.return_value = hold = mock.Mock(side_effect=logs("hold"))
     cupy.empty().data.memset_async = logs("flush")
-    out = mock.Mock(fill=logs("poison"), copy=logs("copy", "the copy"))
+    out = mock.MagicMock(copy=logs("copy", "the copy"))
+    out.__setitem__.side_effect = logs("undo")
     with (
         mock.patch.object(runtime, "_current", return_value=runtime.Gpu(cupy, 0, H100)),
         mock.patch.object(runtime, "binary_of", return_value=b""),
@@ -52,8 +54,8 @@ def test_only_the_work_lies_between_the_events(script, cache, flush, capturable,
     assert stopwatch.sample() is ELAPSED
     assert script.log == ["hold", *flush, "start", work, "stop", "wait"]
     script.log.clear()
-    assert stopwatch.replay() == "the copy"
-    assert script.log == ["hold", "poison", work, "copy", "wait"]
+    assert stopwatch.observe(lambda returned: {"out": returned}) == (ELAPSED, {"out": "the copy"})
+    assert script.log == ["copy", "wait", "hold", "undo", *flush, "start", work, "stop", "copy", "wait"]
 
 
 def test_a_cold_sample_overwrites_more_than_the_cache(script):
@@ -107,6 +109,14 @@ def test_memory_that_pytorch_only_caches_is_released_before_a_refusal(script, mo
     assert torch.cuda.empty_cache.call_count == 2
 
 
+def test_the_fp32_roof_allows_for_three_tf32_products(script):
+    plain = peaks.Peaks(device=H100.name, threads=None, gflops={"fp32": 50, "fp16": 600}, gbps=1)
+    with mock.patch.object(peaks, "library_peaks", side_effect=lambda *_, **__: plain.model_copy(deep=True)):
+        assert peaks.measure_peaks(script.device, 1).gflops["fp32"] == 100
+        runtime.current_gpu().specs = H100._replace(capability=(7, 5))
+        assert peaks.measure_peaks(script.device, 1).gflops["fp32"] == 50
+
+
 def test_an_array_on_another_gpu_is_refused(script):
     with pytest.raises(InputError, match="on GPU 1, but CuPy's current device is 0"):
         runtime.current_gpu().address(mock.Mock(device=mock.Mock(id=1)))
@@ -154,4 +164,4 @@ def test_a_graph_of_the_call_reads_new_inputs(hardware, kernel):
     assert stopwatch.sample() > 0
     v *= -2
     expected = attnbench.attention(q.get(), k.get(), v.get(), causal=True)
-    np.testing.assert_allclose(stopwatch.replay().get(), expected, atol=1e-4)
+    np.testing.assert_allclose(stopwatch.observe(lambda out: {"out": out})[1]["out"].get(), expected, atol=1e-4)
