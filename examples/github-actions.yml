@@ -1,9 +1,12 @@
-# .github/workflows/speed.yml, for a repository that holds a kernel and a sweep config, bench.yaml, that names it.
-# Set the repository variable ATTNBENCH_GIT to the address that you cloned attnbench from.
+# .github/workflows/speed.yml, for a repository that holds a kernel, mine.py, and a sweep config, bench.yaml.
 name: speed
 on: pull_request
 permissions:
   contents: read
+
+env:
+  # Where to install attnbench from. Write it here: pull requests from forks get no repository variables or secrets.
+  ATTNBENCH: git+https://github.com/OWNER/attnbench@COMMIT
 
 jobs:
   compare:
@@ -22,16 +25,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install "git+$ATTNBENCH_GIT"
-        env:
-          ATTNBENCH_GIT: ${{ vars.ATTNBENCH_GIT }}
+      - run: pip install "$ATTNBENCH"
       # Build a compiled kernel here, in both base and head.
-      - name: Time base and head in turns, so that a busy spell slows both
-        run: |
-          cp head/bench.yaml base/bench.yaml
-          for round in 1 2 3 4 5; do
-            attnbench sweep base/bench.yaml -o "old/$round.jsonl" || true # head may be the fix
-            attnbench sweep head/bench.yaml -o "new/$round.jsonl"
-          done
-      - name: Compare
-        run: attnbench compare old new --format markdown | tee -a "$GITHUB_STEP_SUMMARY"
+      - name: Check base and head, and time them in turns
+        # A wrong or crashed kernel is a row of the table too, so the summary is written then as well.
+        run: >
+          attnbench compare base/mine.py head/mine.py --config head/bench.yaml --fail-undecided --format markdown
+          | tee -a "$GITHUB_STEP_SUMMARY"

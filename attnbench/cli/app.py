@@ -1,59 +1,44 @@
-"""The `attnbench` command. Nothing heavy is imported until a command runs."""
+"""The `attnbench` command: what holds for every subcommand."""
 
 import os
 import sys
-from typing import Annotated
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Any, TextIO
 
-import typer
-
-from attnbench.cli import check, compare, machine, mask, report
-from attnbench.cli.kernels import kernels
-from attnbench.cli.run import run
-from attnbench.cli.sweep import sweep
 from attnbench.errors import InputError
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-)
+from attnbench.platforms import require_posix
+from attnbench.printable import printable
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
+class _PrintableStream:
+    """Whatever a command or a library prints, no user's text reaches the terminal as a control character."""
 
-        print(f"attnbench {version('attnbench')}")
-        raise typer.Exit
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
 
+    def write(self, text: str) -> int:
+        return self._stream.write("\n".join(map(printable, text.split("\n"))))
 
-@app.callback()
-def _attnbench(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """For this mask, on this machine: which attention kernel is right, and how fast is it?"""
-
-
-app.command()(run)
-app.command()(kernels)
-app.command()(sweep)
-app.add_typer(mask.app, name="mask")
-app.command()(check.check)
-app.command()(report.report)
-app.command()(compare.compare)
-app.command()(machine.machine)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        app(prog_name="attnbench")
-    except (InputError, OSError) as error:
-        from attnbench.results.exports import printable
+    with redirect_stdout(_PrintableStream(sys.stdout)), redirect_stderr(_PrintableStream(sys.stderr)):  # type: ignore[type-var]
+        try:
+            require_posix()
+            from attnbench.cli.commands import app
 
-        named = isinstance(error, OSError) and error.filename is not None
-        message = f"{os.fsdecode(error.filename)}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]
-        print("attnbench:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
-        sys.exit(2)
+            app(prog_name="attnbench")
+        except (InputError, OSError, MemoryError) as error:
+            print(f"attnbench: {_message(error)}", file=sys.stderr)
+            sys.exit(2)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}".strip()
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{os.fsdecode(error.filename)}: {error.strerror}"
+    return str(error)

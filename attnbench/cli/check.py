@@ -1,16 +1,21 @@
 """`attnbench check`."""
 
 import shlex
+import sys
 from collections import Counter
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from attnbench.cli.display import terminal
 from attnbench.errors import InputError, naming
+from attnbench.printable import printable
 
 if TYPE_CHECKING:
     from attnbench.conformance import Outcome
+
+_NO_FEATURES = "it does not take these optional features"
 
 
 def check(
@@ -32,13 +37,13 @@ def check(
     list_cases: Annotated[bool, typer.Option("--list", help="List the cases and stop.")] = False,
 ) -> None:
     """Run one kernel through the conformance suite."""
-    from rich.console import Console
     from rich.progress import track
 
     from attnbench.bench.messages import WorkerError
     from attnbench.bench.runner import Runner
     from attnbench.conformance import ALL_CASES, Outcome
     from attnbench.cores import usable_cores
+    from attnbench.kernels.external.files import kernel_file
     from attnbench.problem.case import Case
     from attnbench.problem.dtypes import DTYPES
     from attnbench.problem.options import parse_option
@@ -49,12 +54,14 @@ def check(
         return
     if kernel is None:
         raise InputError("--kernel is needed: a name, mine.py:function, libmine.so or mine.cu")
+    if "," in kernel and not kernel_file(kernel):
+        raise InputError(f"check takes one kernel: run it once for each of {kernel}")
     with naming("--kernel-arg"):
         tuning = parse_option("kernel_arg", kernel_arg)
-    threads, console = threads or usable_cores(), Console(stderr=True)
+    threads, console = threads or usable_cores(), terminal()
     shared = {"--kernel": kernel, "--backend": backend, "--threads": threads, "--seed": seed or None}
     repeat = [*shared.items(), *(("--kernel-arg", text) for text in kernel_arg or ())]
-    statuses: Counter[str] = Counter()
+    found: dict[tuple[str, str], dict[str, Outcome]] = {}
     modes = _chosen("--mode", mode, ["forward", "backward"])
     passes: list[Any] = [
         (type_name, one) for one in modes for type_name in dtypes if (type_name, one) != ("int8", "backward")
@@ -70,17 +77,19 @@ def check(
                 kernel_arg=tuning,
                 timeout=timeout,
             )
-            title, outcomes = type_name if pass_name == "forward" else f"{type_name} backward", {}
-            for name in track(cases, title, console=console, transient=True, disable=not console.is_terminal):
+            title, outcomes = _title(type_name, pass_name), found.setdefault((type_name, pass_name), {})
+            for name in track(cases, title, console=console, transient=True, disable=not sys.stderr.isatty()):
                 try:
                     outcomes[name] = runner.check(options, kernel, name)
                 except WorkerError as error:
                     outcomes[name] = Outcome("failed", f"{error.status}: {error.reason}")
-            _print_type(title, outcomes, [*repeat, ("--dtype", type_name), ("--mode", pass_name)])
-            statuses.update(outcome.status for outcome in outcomes.values())
-    if not statuses["passed"] + statuses["failed"]:
+            if any(outcome.status != "unsupported" for outcome in outcomes.values()):
+                _print_pass(title, outcomes, [*repeat, ("--dtype", type_name), ("--mode", pass_name)])
+    _print_unsupported(found)
+    statuses = {outcome.status for outcomes in found.values() for outcome in outcomes.values()}
+    if statuses <= {"unsupported"}:
         raise InputError(f"{kernel} could run none of the cases")
-    raise typer.Exit(1 if statuses["failed"] else 0)
+    raise typer.Exit(1 if "failed" in statuses else 0)
 
 
 def _chosen(option: str, patterns: list[str] | None, names: list[str]) -> list[str]:
@@ -92,20 +101,35 @@ def _chosen(option: str, patterns: list[str] | None, names: list[str]) -> list[s
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns or "*")]
 
 
-def _print_type(dtype: str, outcomes: dict[str, "Outcome"], options: list[tuple[str, Any]]) -> None:
+def _print_pass(title: str, outcomes: dict[str, "Outcome"], options: list[tuple[str, Any]]) -> None:
     from attnbench.conformance import ALL_CASES
-    from attnbench.results.exports import printable
 
     counts = Counter(outcome.status for outcome in outcomes.values())
-    lines = [f"{dtype}: " + ", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "unsupported") if counts[s])]
-    declined: dict[str, list[str]] = {}
+    lines = [f"{title}: " + ", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "unsupported") if counts[s])]
     words = [str(word) for option in options if option[1] is not None for word in option]
     for name, outcome in outcomes.items():
-        if outcome.status == "unsupported":
-            declined.setdefault(outcome.reason, []).append(name)
-        elif outcome.status == "failed":
+        if outcome.status == "failed":
             command = shlex.join(["attnbench", "check", *words, "--case", name])
             lines += [f"  FAILED {name}: {ALL_CASES[name].about}", f"    {outcome.reason}", f"    {command}"]
-    for reason, names in declined.items():
-        lines.append(f"  unsupported{'' if len(names) == len(outcomes) else ' ' + ', '.join(names)}: {reason}")
     print("\n".join(map(printable, lines)), flush=True)
+
+
+def _print_unsupported(passes: dict[tuple[str, str], dict[str, "Outcome"]]) -> None:
+    """Once for all passes: a line for each reason, and one for all the optional features."""
+    from attnbench.conformance.cases import FEATURE_CASES
+
+    by_reason: dict[str, dict[str, None]] = {}
+    for (dtype, mode), outcomes in passes.items():
+        reasons = {name: outcome.reason for name, outcome in outcomes.items() if outcome.status == "unsupported"}
+        if len(reasons) == len(outcomes):
+            subjects = by_reason.setdefault(next(iter(reasons.values())), {})
+            subjects[dtype if dtype in subjects else _title(dtype, mode)] = None
+            continue
+        for name, reason in reasons.items():
+            by_reason.setdefault(_NO_FEATURES if name in FEATURE_CASES else reason, {})[name] = None
+    for reason, subjects in by_reason.items():
+        print(printable(f"unsupported {', '.join(subjects)}: {reason}"))
+
+
+def _title(dtype: str, mode: str) -> str:
+    return dtype if mode == "forward" else f"{dtype} {mode}"

@@ -1,17 +1,18 @@
-"""Progress and messages, on standard error."""
+"""The terminal: its width, and progress and messages on standard error."""
 
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
-from rich.table import Column
+from attnbench.printable import printable
 
-from attnbench.measure.progress import Step, listening
-from attnbench.results.exports import printable
+if TYPE_CHECKING:
+    from rich.console import Console
 
+_PAGE_WIDTH = 120
 _LOG_EVERY = 10.0  # seconds, where there is no terminal to redraw
 
 
@@ -19,15 +20,31 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
+def text_width(to_terminal: bool = True) -> int:
+    return shutil.get_terminal_size((_PAGE_WIDTH, 24)).columns if to_terminal else _PAGE_WIDTH
+
+
+def terminal() -> "Console":
+    """For what is redrawn: sys.stderr lets no control character through."""
+    from rich.console import Console
+
+    return Console(file=sys.__stderr__)
+
+
 @contextmanager
 def showing_progress(total: int | None = None) -> Iterator[Callable[[], None]]:
     """Show each announced step. Yields a function to call when one of `total` cases is finished."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
+    from rich.table import Column
+
+    from attnbench.measure.progress import Step, listening
+
     step_column = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
     bar = [BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn()] if total else [SpinnerColumn()]
     progress = Progress(
         *bar,
         step_column,
-        console=Console(stderr=True),
+        console=terminal(),
         transient=True,
         expand=True,
         disable=not sys.stderr.isatty(),

@@ -12,7 +12,7 @@ def kernels(
 ) -> None:
     """List the kernels that can run here, and for the rest why not and what to install."""
     from attnbench.bench.selection import list_kernels
-    from attnbench.results.table import wrapped
+    from attnbench.results.layout import wrapped
 
     found, width = list_kernels(), shutil.get_terminal_size().columns
     if style == "json":
@@ -20,7 +20,9 @@ def kernels(
         return
     room = max(len(kernel["kernel"]) for kernel in found)
     for index, reason in enumerate(dict.fromkeys([None, *(kernel["reason"] for kernel in found)])):
-        print("\n" * bool(index) + "\n".join(wrapped(f"Not here: {reason}" if reason else "Ready:", width)))
+        if index:
+            print()
+        print("\n".join(wrapped(f"Not here: {reason}" if reason else "Ready:", width)))
         for kernel in (kernel for kernel in found if kernel["reason"] == reason):
             tuning = f" (--kernel-arg {', '.join(kernel['tunables'])})" if kernel["tunables"] else ""
             start = f"  {kernel['kernel']:{room}}  {kernel['backend']}  "

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from attnbench.cli.report import text_width
+from attnbench.cli.display import terminal, text_width
 
 
 def machine(
@@ -15,18 +15,16 @@ def machine(
     style: Annotated[Literal["table", "json"], typer.Option("--format", help="How to print.")] = "table",
 ) -> None:
     """Hardware, libraries and measured peak rates. The peaks are kept for report's roofline."""
-    from rich.console import Console
-
     from attnbench.cores import usable_cores
     from attnbench.devices.lookup import get_device, why_unavailable
     from attnbench.measure.machine import describe_machine
     from attnbench.measure.peaks import keep_peaks, measure_peaks
     from attnbench.problem.dtypes import DTYPES
-    from attnbench.reports.tables import Grid, count, figure
-    from attnbench.reports.text import as_text
+    from attnbench.results.formatting import counted, format_number
+    from attnbench.results.layout import Table, as_text
 
     facts = {name: value for name, value in describe_machine().items() if value is not None}
-    with Console(stderr=True).status("measuring the peaks"):
+    with terminal().status("measuring the peaks"):
         measured = [measure_peaks(get_device("cpu"), number) for number in threads or [usable_cores()]]
         if reason := why_unavailable("gpu"):
             facts["gpu"] = f"none: {reason}"
@@ -39,12 +37,12 @@ def machine(
     else:
         rows = [
             [
-                f"cpu, {count(peaks.threads, 'thread')}" if peaks.threads else "gpu",
-                *(figure(peaks.gflops.get(name)) for name in DTYPES),
-                figure(peaks.gbps),
+                f"cpu, {counted(peaks.threads, 'thread')}" if peaks.threads else "gpu",
+                *(format_number(peaks.gflops.get(name)) for name in DTYPES),
+                format_number(peaks.gbps),
             ]
             for peaks in measured
         ]
-        rates = Grid(["peak GFLOP/s", *DTYPES, "GB/s"], rows, range(1, len(DTYPES) + 2))
+        rates = Table(["peak GFLOP/s", *DTYPES, "GB/s"], rows, range(1, len(DTYPES) + 2))
         print(as_text([[f"{name:11}{value}" for name, value in facts.items()], rates], text_width()), end="")
     keep_peaks(measured)

@@ -2,16 +2,20 @@
 
 import os
 import shutil
-import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from zipfile import BadZipFile, ZipFile
 
 import typer
 
-from attnbench.cli.case_options import with_case_options
+from attnbench.cli.case_options import axes_of, with_case_options
+from attnbench.cli.display import say, showing_progress, text_width
 from attnbench.errors import InputError
+from attnbench.output_files import check_output, replacing
 from attnbench.problem.case import Case
 from attnbench.results.record import Result, exit_status
 
@@ -19,8 +23,12 @@ Format = Literal["table", "json", "csv", "markdown"]
 _SUFFIXES: dict[str, Format] = {".json": "json", ".csv": "csv", ".md": "markdown", ".txt": "table"}
 
 
-@with_case_options
+@with_case_options()
 def run(
+    masks: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="MASK...", help="In place of --mask, or of --inputs for a file of q, k, v."),
+    ] = None,
     *,
     style: Annotated[Format | None, typer.Option("--format", help="How to print the results. [default: table]")] = None,
     output: Annotated[
@@ -32,51 +40,71 @@ def run(
     ] = False,
     **options: Any,
 ) -> None:
-    """Check and time kernels on one mask."""
-    from attnbench.cli.display import say
-    from attnbench.problem.options import cases_of
-    from attnbench.results.file import appending
-    from attnbench.results.table import left_out_notes
+    """Check and time kernels on a mask.
 
-    cases = cases_of(options)
+    An option that is repeated makes a grid of cases. `attnbench mask patterns` lists the patterns.
+    """
+    from attnbench.results.file import appending
+
+    for name in masks or ():
+        option = "inputs" if name.lower().endswith(".npz") and _holds_inputs(name) else "mask"
+        options[option] = [*(options[option] or ()), name]
+    cases = _cases(options)
     if profile:
         return _profile(cases)
     appends = output is not None and output.suffix.lower() == ".jsonl"
-    with ExitStack() as stack:
-        keep = stack.enter_context(appending(output)) if output and appends else lambda result: None
-        if output and not appends:
-            _check_output(output, style)
-        results, left_out = _measure(cases, keep)
-    if results:
-        if output and not appends:
-            output.write_text(_render(results, left_out, _SUFFIXES.get(output.suffix.lower(), style)), "utf-8")
-        sys.stdout.write(_render(results, left_out, style))
-    if not results or style in ("json", "csv"):
-        failures = [f"{r['kernel']} {r['status']}: {r['reason']}" for r in results if r["status"] != "ok"]
-        for note in (*failures, *dict.fromkeys(r["note"] for r in results if r["note"]), *left_out_notes(left_out)):
-            say(note)
+    file_style = _vet_output(output, style) if output and not appends else None
+    results: list[Result] = []
+    left_out: list[Result] = []
+    unsaved: InputError | None = None
+    with appending(output) if output and appends else nullcontext(lambda result: None) as append:
+        for result in _measure(cases, left_out):
+            results.append(result)
+            try:
+                append(result)
+            except InputError as error:  # a full disk: the results are still printed
+                unsaved = error
+    _print(results, left_out, style or "table")
+    if unsaved:
+        raise unsaved
+    if output and file_style and results:
+        with replacing(output) as file:
+            file.write(_render(results, left_out, file_style, text_width(to_terminal=False)).encode())
     if (status := exit_status(results)) == 2:
         refused = next((f"{r['kernel']}: {r['reason']}" for r in results if r["cause"] == "input"), None)
         raise InputError(refused or "no kernel could run" + "".join(f": {r['reason']}" for r in results[:1]))
     raise typer.Exit(status)
 
 
-def _check_output(output: Path, style: Format | None) -> None:
-    """Before the work, so that none is lost to a mistyped name."""
-    if output.suffix.lower() not in _SUFFIXES and (style is None or output.exists()):
+def _holds_inputs(name: str) -> bool:
+    with suppress(OSError, BadZipFile), ZipFile(name) as archive:
+        return "q.npy" in archive.namelist()
+    return False
+
+
+def _cases(options: dict[str, Any]) -> list[Case]:
+    """Those of one table are next to each other."""
+    from attnbench.problem.options import cases_of
+
+    tunings = axes_of(options).get("kernel_arg", [()])
+    return [replace(case, kernel_arg=tuning) for case in cases_of(options | {"kernel_arg": None}) for tuning in tunings]
+
+
+def _vet_output(output: Path, style: Format | None) -> Format:
+    """Before the work, so that none is lost to a mistyped name. Returns the file's format."""
+    from attnbench.results import exports, table
+
+    if not (style := _SUFFIXES.get(output.suffix.lower(), style)):
         raise InputError(f"-o {output}: the name should end in .jsonl, {', '.join(_SUFFIXES)}")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise InputError(f"-o {output}: it cannot be written")
+    check_output(output, exports.SIGNATURES.get(style, table.SIGNATURE))
+    return style
 
 
-def _measure(cases: Sequence[Case], keep: Callable[[Result], None]) -> tuple[list[Result], list[Result]]:
+def _measure(cases: Sequence[Case], left_out: list[Result]) -> Iterator[Result]:
+    """Adds to `left_out` the kernels that nobody named, and that do not suit a case."""
     from attnbench.bench.messages import WorkerError
     from attnbench.bench.runner import Runner
-    from attnbench.cli.display import showing_progress
 
-    results: list[Result] = []
-    left_out: list[Result] = []
     entries: list[list[Result]] = []
     with Runner() as runner, showing_progress():
         for case in reversed(cases):  # all are vetted before any runs, and the first is then the one in memory
@@ -85,22 +113,38 @@ def _measure(cases: Sequence[Case], keep: Callable[[Result], None]) -> tuple[lis
             except WorkerError as error:
                 raise InputError(f"{case.mask_label}: {error}") from None
             left_out[:0] = runner.left_out
-        for case, listed in zip(cases, entries, strict=True):
-            for result, _ in runner.results(case, listed):
-                keep(result)
-                results.append(result)
-    return results, left_out
+        for _, tunings in groupby(zip(cases, entries, strict=True), lambda pair: replace(pair[0], kernel_arg=())):
+            done: dict[str, Result] = {}  # a kernel that takes none of the tuning values runs once
+            for case, listed in tunings:
+                for result, is_new in runner.results(case, listed, done):
+                    if is_new:
+                        done[result["key"]] = result
+                        yield result
 
 
-def _render(results: Sequence[Result], left_out: Sequence[Result], style: Format | None) -> str:
+def _print(results: Sequence[Result], left_out: Sequence[Result], style: Format) -> None:
+    """What a table would say in its notes goes to standard error, if there is no table."""
+    from attnbench.results.outcomes import doubt_notes
+    from attnbench.results.table import left_out_notes
+
+    if results:
+        print(_render(results, left_out, style, shutil.get_terminal_size().columns), end="", flush=True)
+    if not results or style in ("json", "csv"):
+        failures = [f"{r['kernel']} {r['status']}: {r['reason']}" for r in results if r["status"] != "ok"]
+        remarks = dict.fromkeys(result["note"] for result in results if result["note"])
+        for note in (*failures, *doubt_notes(results), *remarks, *left_out_notes(left_out)):
+            say(note)
+
+
+def _render(results: Sequence[Result], left_out: Sequence[Result], style: Format, width: int) -> str:
     from attnbench.results.exports import to_csv, to_json
-    from attnbench.results.table import to_markdown, to_table
+    from attnbench.results.layout import as_markdown, as_text
+    from attnbench.results.table import run_blocks
 
     if style in ("json", "csv"):
         return (to_json if style == "json" else to_csv)(results)
-    if style == "markdown":
-        return to_markdown(results, left_out)
-    return to_table(results, left_out, shutil.get_terminal_size().columns)
+    blocks = run_blocks(results, left_out)
+    return as_markdown(blocks) if style == "markdown" else as_text(blocks, width)
 
 
 def _profile(cases: Sequence[Case]) -> None:
@@ -114,7 +158,6 @@ def _profile(cases: Sequence[Case]) -> None:
 
     from attnbench.bench.messages import WorkerError
     from attnbench.bench.runner import Runner
-    from attnbench.cli.display import say
 
     runner = Runner(isolate=False)
     entry = runner.entries(case)[0]
@@ -125,4 +168,4 @@ def _profile(cases: Sequence[Case]) -> None:
     except WorkerError as error:
         say(f"{entry['kernel']} crashed: {error}")
         raise typer.Exit(1) from None
-    say(f"Ran {entry['kernel']} on the {entry['backend']}, unchecked and untimed" + f": {detail}" * bool(detail))
+    say(f"Ran {entry['kernel']} on the {entry['backend']}, unchecked and untimed" + (f": {detail}" if detail else ""))

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from importlib.util import find_spec
@@ -11,14 +10,16 @@ from typing import Annotated, Any
 
 import typer
 
-from attnbench.cli.case_options import with_case_options
+from attnbench.cli.case_options import axes_of, with_case_options
+from attnbench.cli.display import say, showing_progress
 from attnbench.errors import InputError
+from attnbench.printable import printable
 from attnbench.problem.case import OPTIONS, Case
 
 _SKIPS = {"empty": "skipped as empty", "input": "unreadable or invalid", "memory": "too large"}
 
 
-@with_case_options
+@with_case_options()
 def sweep(
     config: Annotated[str | None, typer.Argument(metavar="CONFIG", help="A YAML file, or a shipped config.")] = None,
     *,
@@ -31,22 +32,22 @@ def sweep(
     schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema of configs.")] = False,
     **options: Any,
 ) -> None:
-    """Run a config's grids of cases, or resume them.
+    """Run many cases into one file, or resume them.
 
-    Any option of `run` that is given here replaces the config's, and --mask may be a folder or a glob.
+    The cases come from a config, from options, or from both: an option replaces the config's. An option that is
+    repeated makes a grid, and --mask may be a folder or a glob.
     """
-    from attnbench.cli.display import say
-    from attnbench.problem.options import parse_axes
-    from attnbench.results.exports import printable
     from attnbench.sweeps.config import config_schema, load_cases, shipped_configs
     from attnbench.sweeps.sweep import shard_of, vet_names
 
     if schema:
         print(json.dumps(config_schema(), indent=1))
         return
-    if config is None:
-        raise InputError(f"name a YAML file, or a shipped config: {', '.join(shipped_configs())}")
-    cases = load_cases(config, parse_axes(options))
+    if config is None and not (options["mask"] or options["head_mask"] or options["inputs"]):
+        raise InputError(f"name --mask FOLDER, a YAML file, or a shipped config: {', '.join(shipped_configs())}")
+    if config and Path(config).is_dir() and config not in shipped_configs():
+        raise InputError(f"{config} is a folder: write --mask {config} for the masks in it")
+    cases = load_cases(config, axes_of(options))
     cases = cases if shard is None else shard_of(cases, shard)
     if dry_run:
         if cluster is None:  # a cluster's nodes may have kernels that are not installed here
@@ -63,12 +64,12 @@ def sweep(
 
 
 def _run(cases: Sequence[Case], output: Path, cluster: str | None) -> int:
-    from attnbench.cli.display import say, showing_progress
     from attnbench.results.file import appending
-    from attnbench.results.record import FAILURES, exit_status
+    from attnbench.results.outcomes import outcome, tally
+    from attnbench.results.record import FAILURES, Result, exit_status
     from attnbench.sweeps.sweep import Finished, sweep_here
 
-    outcomes: dict[str, tuple[str, str | None]] = {}
+    outcomes: dict[str, Result] = {}
     added = 0
     with appending(output) as append, showing_progress(len(cases)) as advance:
         finished = Finished(output)
@@ -83,22 +84,27 @@ def _run(cases: Sequence[Case], output: Path, cluster: str | None) -> int:
                     advance()
                     continue
                 result, is_new = event
-                outcomes[result["key"]] = result["status"], result["cause"]
+                outcomes[result["key"]] = {name: result[name] for name in ("status", "cause", "noisy", "disturbed")}
                 if not is_new:
                     continue
-                append(result)
+                try:
+                    append(result)
+                except InputError:  # a full disk: this line can be added to the file by hand
+                    print(json.dumps(result))
+                    raise
                 finished.add(result)
                 added += 1
                 if result["status"] in FAILURES or result["cause"] == "input":
                     subject = ", ".join(filter(None, (result["mask"], result["dtype"], result["kernel"])))
                     say(f"{subject} {result['status']}: {result['reason']}")
-    counts = Counter(_SKIPS.get(str(cause), status) for status, cause in outcomes.values())
-    tally = ", ".join(f"{count} {what}" for what, count in counts.most_common()) or "none"
-    say(f"{len(cases)} cases, {len(outcomes)} results: {tally}.")
+    counts = tally(_SKIPS.get(result["cause"], outcome(result)) for result in outcomes.values())
+    say(f"{len(cases)} cases, {len(outcomes)} results: {counts or 'none'}.")
     say(f"{added} added to {output}, and {len(outcomes) - added} were there already.")
-    if set(outcomes.values()) <= {("skipped", "empty")}:
+    if any(result["disturbed"] for result in outcomes.values()):
+        say("Other work kept some kernels off their cores. Run this command again to time those afresh.")
+    if all(result["cause"] == "empty" for result in outcomes.values()):
         return 0  # a shard may hold nothing, or only empty masks
-    return exit_status({"status": status, "cause": cause} for status, cause in outcomes.values())
+    return exit_status(outcomes.values())
 
 
 def _as_flags(case: Case) -> str:

@@ -1,79 +1,84 @@
 """From files of results to one measurement for each case and kernel."""
 
-import base64
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import median
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TypeVar
 
 from attnbench.errors import InputError
-from attnbench.problem.case import OPTIONS
 from attnbench.reports.verdict import ENOUGH, Estimate, estimate
-from attnbench.results.exports import printable
 from attnbench.results.file import read_results
-from attnbench.results.record import FAILURES, IDENTITY, Result
+from attnbench.results.formatting import counted
+from attnbench.results.record import FAILURES, Result
+from attnbench.results.speedup import case_key, usable_ms
+from attnbench.results.table import SETUP_FIELDS
 
-_OF_KERNEL = ("backend", "kernel", "kernel_arg")
-_OF_CASE = tuple(name for name in IDENTITY if name not in (*_OF_KERNEL, "cache"))
-_NAMED = (*(name for name in _OF_CASE if not name.endswith("_hash")), "inputs", "cache", "label")
-_DEFAULT_CACHE = {"cpu": "warm", "gpu": "cold"}
+Item = TypeVar("Item")
+Key = TypeVar("Key")
 
 
-@dataclass(frozen=True)
-class Case:
-    """What a row of a report stands for."""
-
-    problem: str  # equal wherever the mask's entries and the options are
-    machine: str | None
-    label: str | None
-    mask: str = field(compare=False)
-    options: str = field(compare=False)  # those that tell it from the other cases
-
-    @property
-    def name(self) -> str:
-        return f"{self.mask} {self.options}".strip()
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
 
 
 class Measurement:
-    """One kernel on one case. Results that repeat it with the same code are pooled, and older code's are left out."""
+    """One kernel on one case, from all the results that repeat it with the latest code.
 
-    def __init__(self, case: Case, kernel: str, results: list[Result]) -> None:
-        results = sorted(results, key=lambda result: result["time"] or "")
-        latest = results[-1]
-        alike = [result for result in results if result["kernel_hash"] == latest["kernel_hash"]]
-        # A kernel that is wrong only now and then is wrong.
-        wrong = [r for r in alike if r["status"] == "wrong" and (r["tolerance"] or 0) >= (latest["tolerance"] or 0)]
-        self.case, self.kernel, self.result = case, kernel, (wrong or alike)[-1]
+    `result` stands for them all. If one of them failed, it is that failure: a kernel that fails now and then fails.
+    """
+
+    def __init__(self, kernel: str, results: list[Result]) -> None:
+        self.kernel = kernel  # with its tuning and its device, where those matter
+        self.results = sorted(results, key=lambda result: result["time"] or "")
+        latest = self.results[-1]
+        self.case = case_key(latest)
+        same_code = [result for result in self.results if _code(result) == _code(latest)]
+        self.superseded = len(results) - len(same_code)
+        failures = [result for result in same_code if result["status"] in FAILURES and not _excused(result, latest)]
+        self._timed = [] if failures or latest["status"] != "ok" else list(filter(usable_ms, same_code))
+        self.process_medians = [ms for r in self._timed for ms in r["repeat_medians_ms"] or [r["median_ms"]]]
+        self.result = (failures or self._timed or same_code)[-1]
+        if len(self._timed) > 1:
+            ms = median(self.process_medians)
+            rates = {name: (self.result[name] or 0) * self.result["median_ms"] / ms for name in ("gflops", "gbps")}
+            self.result = self.result | rates | {"median_ms": ms, "noisy": any(r["noisy"] for r in self._timed)}
         self.status: str = self.result["status"]
-        self.superseded = len(results) - len(alike)
-        self._timed = [result for result in alike if result["status"] == self.status == "ok"]
-        medians = [ms for result in self._timed for ms in result["repeat_medians_ms"] or [result["median_ms"]]]
-        self.runs = len(self._timed)
-        self.process_medians: list[float] = medians
-        self.median_ms: float = median(medians) if self.runs > 1 else latest["median_ms"] if medians else 0.0
-        pooled = latest["median_ms"] / self.median_ms if medians else 0.0
-        self.gflops: float = (latest["gflops"] or 0) * pooled
-        self.gbps: float = (latest["gbps"] or 0) * pooled
+        self.ms = usable_ms(self.result) or 0.0
 
     @property
     def failed(self) -> bool:
         return self.status in FAILURES
 
     @property
-    def reason(self) -> str:
-        return printable(self.result["reason"] or "")
+    def disturbed(self) -> bool:
+        return self.status == "ok" and not self.ms
+
+    @property
+    def noisy(self) -> bool:
+        return bool(self.ms and self.result["noisy"])
 
     @property
     def time(self) -> Estimate:
         if len(self.process_medians) >= ENOUGH:
             return estimate([[ms] for ms in self.process_medians])
         return estimate([result["samples_ms"] or [result["median_ms"]] for result in self._timed])
+
+    @property
+    def setup_ms(self) -> float | None:
+        """All that comes before the calls are at their speed."""
+        if self.status != "ok" or self.result["first_call_s"] is None:
+            return None
+        seconds = sum(self.result[field] or 0 for field in SETUP_FIELDS.values())
+        return 1e3 * seconds - min(self.result["median_ms"], 1e3 * self.result["first_call_s"])
+
+    @property
+    def peak_mb(self) -> float | None:
+        return None if self.result["peak_bytes"] is None else self.result["peak_bytes"] / 1e6
 
     @property
     def density(self) -> float | None:
@@ -88,19 +93,23 @@ class Measurement:
 
     @property
     def hardware(self) -> str:
-        device, threads = self.result["device"], self.result["threads"]
-        parts = self.case.label, device, f"{threads} thread{'s' * (threads != 1)}" * (self.result["backend"] == "cpu")
-        return printable(", ".join(filter(None, parts))) if device else ""
+        if not self.result["device"]:
+            return ""
+        threads = counted(self.result["threads"], "thread") if self.result["backend"] == "cpu" else None
+        return ", ".join(filter(None, (self.case.label, self.result["device"], threads)))
 
-    @property
-    def setting(self) -> str:
-        """Rates are comparable within one of these."""
-        return f"{self.result['dtype']}, {self.hardware}"
 
-    def thumbnail(self) -> NDArray[np.uint8]:
-        """Square; the density of each cell, from 0 to 255."""
-        cells = np.frombuffer(base64.b64decode(self.result["thumbnail"]), np.uint8)
-        return cells.reshape(math.isqrt(len(cells)), -1)
+def _code(result: Result) -> tuple[object, ...]:
+    return result["kernel_hash"], result["target"], result["blas"]
+
+
+def _excused(failure: Result, latest: Result) -> bool:
+    """Whether it failed only by a limit that the latest run has raised."""
+    if failure["status"] == "timeout":
+        return (failure["timeout"] or 0) < (latest["timeout"] or 0)
+    return failure["status"] == "wrong" and (
+        (failure["tolerance"] or 0) < (failure["error"] or 0) <= (latest["tolerance"] or 0)
+    )
 
 
 def read_files(paths: Iterable[Path]) -> list[Result]:
@@ -119,63 +128,18 @@ def read_files(paths: Iterable[Path]) -> list[Result]:
     return results
 
 
-class Naming:
-    """Short names for the cases and kernels of these results: each says only what the others do not share."""
+def measurements_of(results: list[Result]) -> list[Measurement]:
+    read = [result for result in results if result["mask_hash"]]
+    several_backends = len({result["backend"] for result in read} - {None}) > 1
+    several_gpus = len({result["device"] for result in read if result["backend"] == "gpu"} - {None}) > 1
 
-    def __init__(self, results: list[Result]) -> None:
-        read = [result for result in results if result["mask_hash"]] or results
-        words = [_option_words(result) for result in {_problem(r) + repr(r["label"]): r for r in read}.values()]
-        self._varying = [name for name in _NAMED if len({own[name] for own in words}) > 1]
-        self.common = " ".join(filter(None, (words[0][name] for name in _NAMED if name not in self._varying)))
-        self._machines = len({result["machine"] for result in read}) > 1
-        self._backends = len({result["backend"] for result in read} - {None}) > 1
-        self._gpus = len({result["device"] for result in read if result["backend"] == "gpu"} - {None}) > 1
+    def kernel_name(result: Result) -> str:
+        place = None
+        if result["backend"] == "gpu" and (several_backends or several_gpus):
+            place = f"({result['device']})" if several_gpus and result["device"] else "(gpu)"
+        return " ".join(filter(None, (result["kernel"], result["kernel_arg"], place)))
 
-    def case(self, result: Result, problem: str) -> Case:
-        words = _option_words(result)
-        shown = [words[name] for name in self._varying] + [f"on {result['host']}"] * self._machines
-        options = printable(" ".join(filter(None, shown))) if result["mask_hash"] else ""
-        return Case(problem, result["machine"], result["label"], printable(str(result["mask"])), options)
-
-    def kernel(self, result: Result) -> str:
-        place = ""
-        if result["backend"] == "gpu" and (self._backends or self._gpus):
-            place = f"({result['device'] if self._gpus and result['device'] else 'gpu'})"
-        return printable(" ".join(filter(None, (result["kernel"], result["kernel_arg"], place))))
-
-    def measurements(self, results: list[Result]) -> list[Measurement]:
-        cases: dict[tuple[Any, ...], Case] = {}
-        groups: dict[tuple[Case, str, str | None], list[Result]] = defaultdict(list)
-        read = {result["mask"] for result in results if result["mask_hash"]}
-        for result in results:
-            if result["mask_hash"] or result["mask"] not in read:  # a mask that was read in the end is not unreadable
-                if (key := (_problem(result), result["machine"], result["label"])) not in cases:
-                    cases[key] = self.case(result, key[0])
-                gpu = result["device"] if result["backend"] == "gpu" else None
-                groups[cases[key], self.kernel(result), gpu].append(result)
-        return [Measurement(case, kernel, own) for (case, kernel, _), own in groups.items()]
-
-
-def _problem(result: Result) -> str:
-    return repr([*(result[name] for name in _OF_CASE), _unusual_cache(result), result["mask_hash"] or result["mask"]])
-
-
-def _unusual_cache(result: Result) -> str | None:
-    return None if result["cache"] == _DEFAULT_CACHE.get(result["backend"]) else result["cache"]
-
-
-def _option_words(result: Result) -> dict[str, str]:
-    """Each option as a word, which is empty where the value goes without saying."""
-    implied = {"dv": result["d"], "kv_heads": result["heads"], "batch": 1, "heads": 1, "dtype": None}
-    values = result | {"cache": _unusual_cache(result)}
-    if result["scale"] and result["d"] and math.isclose(result["scale"], result["d"] ** -0.5, rel_tol=1e-5):
-        values["scale"] = None
-
-    def word(name: str, value: Any) -> str:
-        if value is None or value == implied.get(name, OPTIONS[name].default):
-            return ""
-        if name in ("dtype", "layout", "label") or value is True:
-            return name if value is True else str(value)
-        return f"{name}={','.join(map(str, value)) if isinstance(value, list) else value}"
-
-    return {name: word(name, values[name]) for name in _NAMED}
+    readable = {result["mask"] for result in read}  # a mask that was read in the end is not unreadable
+    kept = (result for result in results if result["mask_hash"] or result["mask"] not in readable)
+    groups = grouped(kept, lambda result: (case_key(result), kernel_name(result)))
+    return [Measurement(kernel, own) for (_, kernel), own in groups.items()]

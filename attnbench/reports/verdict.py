@@ -8,8 +8,8 @@ import numpy as np
 
 Verdict = Literal["faster", "slower", "same", "too noisy"]
 
-ENOUGH = 3  # processes, or runs, for their spread to mean something
-# A machine's state, such as where a virtual machine's cores lie, outlasts a run, whose spread then cannot show it.
+ENOUGH = 3  # processes, for their spread to mean something
+# What one process may differ from the next by, which the spread of its own samples cannot show.
 _DRIFT = math.log(1.15)
 
 
@@ -36,14 +36,23 @@ def estimate(processes: Sequence[Sequence[float]]) -> Estimate:
     return Estimate(float(np.median(medians)), float(low), float(high))
 
 
-def judge(ratio: Estimate, threshold: float, runs: int) -> Verdict:
-    """`ratio` is the new time over the old, from at least this many separate runs a side.
+def mean_ratio(ratios: Sequence[float]) -> Estimate:
+    """The geometric mean of two or more independent ratios, with its 95% confidence interval."""
+    from scipy.special import stdtrit
 
-    A change counts when it passes the threshold and its whole range passes half of that, and drift. No change counts
-    when the range rules out one of twice the threshold.
+    logs = np.log(ratios)
+    reach = stdtrit(len(logs) - 1, 0.975) * logs.std(ddof=1) / math.sqrt(len(logs))
+    return Estimate(*(math.exp(logs.mean() + offset) for offset in (0, -reach, reach)))
+
+
+def judge(ratio: Estimate, threshold: float, processes: int) -> Verdict:
+    """`ratio` is the new time over the old, from at least this many processes a side.
+
+    A change counts when it passes the threshold and its whole range passes half of that; with few processes it
+    must pass drift too. No change counts when the range rules out one of twice the threshold.
     """
     limit = math.log1p(threshold)
-    proof = limit / 2 + (_DRIFT if runs < ENOUGH else 0)
+    proof = limit / 2 + (_DRIFT if processes < ENOUGH else 0)
     change, low, high = map(math.log, ratio)
     if change > limit and low > proof:
         return "slower"

@@ -31,7 +31,7 @@ def unusual_cache(result: Mapping[str, Any]) -> str | None:
 
 def usable_ms(result: Mapping[str, Any]) -> float | None:
     """The median, if it may enter a ratio, a mean or a figure."""
-    return result["median_ms"] if result["status"] == "ok" and not result.get("disturbed") else None
+    return result["median_ms"] if result["status"] == "ok" and not result["disturbed"] else None
 
 
 class Baselines:

@@ -1,129 +1,38 @@
-"""The results of one problem as people read them: in a terminal, or in Markdown."""
+"""What `run` prints: the results of each problem, with its types side by side."""
 
 import math
-import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from attnbench.results.exports import markdown_table, markdown_text, printable
+from attnbench.results.formatting import (
+    cosine_loss,
+    counted,
+    format_bytes,
+    format_duration,
+    format_error,
+    format_number,
+    format_ratio,
+    format_sparsity,
+    option_words,
+)
+from attnbench.results.layout import Block, Cell, Table
+from attnbench.results.outcomes import mark_notes, time_mark
 from attnbench.results.record import Result
+from attnbench.results.speedup import Baselines, case_key, usable_ms
+
+# How it starts, as text or as Markdown, and so what `-o` may replace.
+SIGNATURE = rb"\A.*(\n  .*)*?:\s+\d+\s+x\s+\d+,\s+[\d,]+\s+entries,\s+[\d.]+%\s+sparse\n"
+SETUP_FIELDS = {"plan": "plan_s", "compile": "compile_s", "other": "prepare_s", "first call": "first_call_s"}
+LOSS_NOTE = "1-cos and L1 are the loss against unrounded inputs."
+_DEFAULT_BASELINE = "the slowest"
+_WAYS_TO_MEASURE = ("baseline", "check", "warmup", "iters", "budget", "repeats", "timeout")
 
 
-def number(value: float | None) -> str:
-    """Three significant digits, with no exponent in the range that times and rates have."""
-    if value is None:
-        return "-"
-    if not 1e-4 <= abs(value) < 1e7:
-        return f"{value:.3g}"
-    return f"{value:.{max(0, 2 - math.floor(math.log10(abs(float(f'{value:.3g}')))))}f}"
-
-
-def _small(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1e}".replace("e-0", "e-") if value else "0"
-
-
-def _duration(seconds: float | None) -> str:
-    if not seconds:
-        return "-"
-    return f"{number(seconds)} s" if seconds >= 1 else f"{seconds * 1e3:.{0 if seconds >= 0.01 else 1}f} ms"
-
-
-def _varies(results: Sequence[Result], field: str) -> bool:
-    return len({result[field] for result in results}) > 1
-
-
-def _heading(results: Sequence[Result]) -> list[str]:
-    first, dtypes = results[0], ", ".join(dict.fromkeys(result["dtype"] for result in results))
-    shape = [f"batch {first['batch']}", f"heads {first['heads']}"]
-    shape += [f"KV heads {first['kv_heads']}"] * (first["kv_heads"] != first["heads"])
-    shape += [f"d {first['d']}"] + [f"dv {first['dv']}"] * (first["dv"] != first["d"])
-    shape += [dtypes] + ["causal"] * first["causal"] + [first["layout"]] * (first["layout"] != "bhsd")
-    shape += [f"padding {first['padding']:g}"] * bool(first["padding"]) + ["padded tails"] * bool(first["lengths"])
-    shape += [f"inputs {first['inputs']}"] * (first["inputs"] != "normal")
-    devices = {
-        result["device"]: f"{result['threads']} thread{'s' * (result['threads'] > 1)}, {result['cache']} cache"
-        if result["backend"] == "cpu"
-        else f"{result['cache']} cache"
-        for result in results
-        if result["device"]
-    }
-    return [
-        f"{first['mask']}: {first['m']} x {first['n']}, {first['nnz']:,} entries, {_percent(first['sparsity'])} sparse",
-        ", ".join(shape),
-        *(f"{device}, {how}" for device, how in devices.items()),
-    ]
-
-
-def _baseline(results: Sequence[Result]) -> Result | None:
-    """One for the whole table, so that types compare: in the first type, the named kernel or else the slowest."""
-    timed = [r for r in results if r["median_ms"] and r["baseline"] in (None, r["kernel"])]
-    return max((r for r in timed if r["dtype"] == timed[0]["dtype"]), key=lambda r: r["median_ms"], default=None)
-
-
-def _name(result: Result, results: Sequence[Result]) -> str:
-    shared = len({r["backend"] for r in results if r["kernel"] == result["kernel"]}) > 1
-    return printable(result["kernel"] + f" ({result['backend']})" * shared)
-
-
-def _full_name(result: Result, results: Sequence[Result]) -> str:
-    return _name(result, results) + f" {result['dtype']}" * _varies(results, "dtype")
-
-
-def _fastest_first(results: Sequence[Result]) -> list[Result]:
-    return sorted(results, key=lambda r: (r["status"] == "skipped", r["median_ms"] or math.inf))
-
-
-def _grid(results: Sequence[Result]) -> list[list[str]]:
-    baseline = _baseline(results)
-    columns: dict[str, Callable[[Result], str]] = {"kernel": lambda r: _name(r, results)}
-    if _varies(results, "dtype"):
-        columns["type"] = lambda r: r["dtype"]
-    columns |= {
-        "ms": lambda r: number(r["median_ms"]) if r["status"] == "ok" else r["status"],
-        "±": lambda r: "-" if r["spread"] is None else f"{r['spread'] / 2:.0%}" + "!" * r["noisy"],
-        "GFLOP/s": lambda r: number(r["gflops"]),
-        "GB/s": lambda r: number(r["gbps"]),
-        "speed-up": lambda r: f"{number(baseline['median_ms'] / r['median_ms'])}x" if baseline and r["gbps"] else "-",
-        "error": lambda r: _small(r["error"]),
-    }
-    if any(result["cosine"] is not None for result in results):
-        columns["1-cos"] = lambda r: _small(None if r["cosine"] is None else max(0, 1 - r["cosine"]))
-        columns["L1"] = lambda r: _small(r["relative_l1"])
-    return [list(columns), *([cell(result) for cell in columns.values()] for result in _fastest_first(results))]
-
-
-def _setup(results: Sequence[Result]) -> list[list[str]]:
-    stages = {"plan": "plan_s", "compile": "compile_s", "other": "prepare_s", "first call": "first_call_s"}
-    rows = [
-        [_full_name(result, results), *(_duration(result[field]) for field in stages.values())]
-        for result in _fastest_first(results)
-        if result["first_call_s"]
-    ]
-    return [["set-up", *stages], *rows] if rows else []
-
-
-def _notes(results: Sequence[Result], left_out: Sequence[Result]) -> list[str]:
-    unhappy: dict[str, list[str]] = {}
-    for result in results:
-        if result["status"] != "ok":
-            unhappy.setdefault(f"{result['status']}: {result['reason']}", []).append(_full_name(result, results))
-    notes = [f"{', '.join(names)} {why}" for why, names in unhappy.items()]
-    notes += [
-        f"{_full_name(r, results)} chose {r['detail']}." for r in results if r["kernel"] == "auto" and r["detail"]
-    ]
-    if baseline := _baseline(results):
-        limits = {r["dtype"]: f"{r['tolerance']:.2g}" for r in results if r["status"] == "ok"}
-        tolerance = ", ".join(limit + f" ({dtype})" * (len(limits) > 1) for dtype, limit in limits.items())
-        notes.append(f"Speed-up is over {_full_name(baseline, results)}. Tolerance {tolerance}.")
-        if baseline["checked_rows"] < baseline["m"]:
-            notes.append(f"Only {baseline['checked_rows']} of each head's {baseline['m']} rows were checked.")
-    if any(result["cosine"] is not None for result in results):
-        notes.append("1-cos and L1 are the loss against unrounded inputs.")
-    if probed := dict.fromkeys(result["dtype"] for result in results if result["probed"]):
-        notes.append(f"In {', '.join(probed)} these inputs could hide a wrong kernel, so others were checked too.")
-    if any(result["noisy"] for result in results):
-        notes.append("! marks a noisy time: quieten the machine, or raise --budget or --repeats.")
-    notes += dict.fromkeys(result["note"] for result in results if result["note"])
-    return notes + left_out_notes(left_out)
+def stages_table(titles: Sequence[str], named: Iterable[tuple[Sequence[str], Result]], caption: str = "") -> Table:
+    """A row for each result that has stages, after the cells that name it."""
+    staged = [(names, result["stages_ms"]) for names, result in named if result["stages_ms"]]
+    stages = list(dict.fromkeys(stage for _, times in staged for stage in times))
+    rows = [[*names, *(format_number(times.get(stage)) for stage in stages)] for names, times in staged]
+    return Table([*titles, *stages], rows, range(len(titles), len(titles) + len(stages)), caption)
 
 
 def left_out_notes(left_out: Sequence[Result]) -> list[str]:
@@ -133,49 +42,129 @@ def left_out_notes(left_out: Sequence[Result]) -> list[str]:
     return [f"Left out {', '.join(kernels)}: {reason}" for reason, kernels in names.items()]
 
 
-def _shared_setup(results: Sequence[Result]) -> str:
-    gold = sum({result["dtype"]: result["gold_s"] for result in results if result["gold_s"]}.values())
-    seconds = {"read": results[0]["read_s"], "build": results[0]["build_s"], "gold": gold}
-    return "Shared set-up: " + (", ".join(f"{name} {_duration(s)}" for name, s in seconds.items() if s) or "none")
+def run_blocks(results: Sequence[Result], left_out: Sequence[Result] = ()) -> list[Block]:
+    """Tables and notes for each problem, and for each way of measuring it if there are several."""
+    varying = [name for name in _WAYS_TO_MEASURE if len({result[name] for result in results}) > 1]
+    problems: dict[object, list[Result]] = {}
+    for result in results:
+        problems.setdefault((case_key(result)._replace(dtype=""), *map(result.get, varying)), []).append(result)
+    blocks = [block for own in problems.values() for block in _OneProblem(own, varying).blocks()]
+    return [*blocks, left_out_notes(left_out)]
 
 
-def _aligned(grid: Sequence[Sequence[str]], width: int) -> list[str]:
-    """A name too long for its column gets a line of its own."""
-    if not grid:
-        return []
-    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= width or len(widths) <= 7 else " "
-    room = min(widths[0], max(6, width - sum(len(gap) + size for size in widths[1:])))
-    lines = []
-    for name, *cells in grid:
-        if len(name) > room:
-            lines += wrapped(name, width)
-        figures = (cell.rjust(size) for cell, size in zip(cells, widths[1:], strict=True))
-        lines.append(gap.join([(name if len(name) <= room else "").ljust(room), *figures]))
-    return [lines[0], "-" * len(lines[0]), *lines[1:], ""]
+class _OneProblem:
+    def __init__(self, results: list[Result], also_named: Sequence[str]) -> None:
+        self._results, self._also_named = results, also_named
+        self._ranked = sorted(results, key=lambda r: (r["status"] == "skipped", r["median_ms"] or math.inf))
+        self._types = list(dict.fromkeys(result["dtype"] for result in results))
+        self._has_loss = any(result["cosine"] is not None for result in results)
+        self._baselines = Baselines()
+        for result in results:
+            if result["kernel"] == result["baseline"]:
+                self._baselines.add(result["baseline"], result)
+        if timed := list(filter(usable_ms, results)):
+            of_first_type = (result for result in timed if result["dtype"] == timed[0]["dtype"])
+            self._baselines.add(_DEFAULT_BASELINE, max(of_first_type, key=lambda result: result["median_ms"]))
 
+    def blocks(self) -> list[Block]:
+        stages = stages_table(["stages, ms"], (([self._full_name(result)], result) for result in self._ranked))
+        return [self._heading(), self._times(), self._setup(), stages, self._notes()]
 
-def wrapped(text: str, width: int) -> list[str]:
-    return textwrap.wrap(printable(text), width, subsequent_indent="  ", break_on_hyphens=False)
+    def _name(self, result: Result) -> str:
+        """With its tuning and its backend, where those tell it from another row."""
+        same = [other for other in self._results if other["kernel"] == result["kernel"]]
+        words = [result["kernel"]]
+        if len({other["kernel_arg"] for other in same}) > 1:
+            words.append(result["kernel_arg"])
+        if len({other["backend"] for other in same}) > 1:
+            words.append(f"({result['backend']})")
+        return " ".join(filter(None, words))
 
+    def _full_name(self, result: Result) -> str:
+        return f"{self._name(result)} {result['dtype']}" if len(self._types) > 1 else self._name(result)
 
-def to_table(results: Sequence[Result], left_out: Sequence[Result] = (), width: int = 80) -> str:
-    lines = [line for text in _heading(results) for line in wrapped(text, width)]
-    lines += ["", *_aligned(_grid(results), width), *_aligned(_setup(results), width)]
-    lines += [line for text in (_shared_setup(results), *_notes(results, left_out)) for line in wrapped(text, width)]
-    return "\n".join(lines) + "\n"
+    def _heading(self) -> list[str]:
+        first = self._results[0]
+        words = option_words(first)
+        words |= {name: f"{name}={first[name]}" for name in ("batch", "heads", "d", *self._also_named)} | {
+            "dtype": ", ".join(self._types)
+        }
+        order = dict.fromkeys(["batch", "heads", "kv_heads", "d", "dv", "dtype", *words])
+        options = [words[name].replace("=", " ", 1) for name in order if name not in ("threads", "cache")]
+        devices = {}
+        for result in self._results:
+            if result["device"]:
+                threads = counted(result["threads"], "thread") if result["backend"] == "cpu" else None
+                devices[result["device"]] = ", ".join(filter(None, (threads, f"{result['cache']} cache")))
+        size = f"{first['m']} x {first['n']}, {first['nnz']:,} entries, {format_sparsity(first['sparsity'])} sparse"
+        lines = [f"{first['mask']}: {size}", ", ".join(filter(None, options))]
+        return lines + [f"{device}, {how}" for device, how in devices.items()]
 
+    def _times(self) -> Table:
+        names: dict[str, Callable[[Result], str | Cell]] = {"kernel": self._name}
+        if len(self._types) > 1:
+            names["type"] = lambda r: r["dtype"]
+        columns = names | {
+            "ms": lambda r: format_number(r["median_ms"]) if r["status"] == "ok" else r["status"],
+            "±": lambda r: Cell("-" if r["spread"] is None else f"{r['spread'] / 2:.0%}", mark=time_mark(r)),
+            "GFLOP/s": lambda r: format_number(r["gflops"]),
+            "GB/s": lambda r: format_number(r["gbps"]),
+            "speed-up": lambda r: format_ratio(self._baselines.speedup(r["baseline"] or _DEFAULT_BASELINE, r)),
+            "error": lambda r: format_error(r["error"]),
+        }
+        if self._has_loss:
+            columns["1-cos"] = lambda r: format_error(cosine_loss(r))
+            columns["L1"] = lambda r: format_error(r["relative_l1"])
+        rows = [[cell(result) for cell in columns.values()] for result in self._ranked]
+        return Table(list(columns), rows, range(len(names), len(columns)))
 
-def to_markdown(results: Sequence[Result], left_out: Sequence[Result] = ()) -> str:
-    def bullets(texts: Sequence[str]) -> str:
-        return "".join(f"- {markdown_text(text)}\n" for text in texts)
+    def _setup(self) -> Table:
+        rows = [
+            [
+                self._full_name(result),
+                *(format_duration(result[field]) for field in SETUP_FIELDS.values()),
+                format_bytes(result["peak_bytes"]),
+            ]
+            for result in self._ranked
+            if result["first_call_s"]
+        ]
+        return Table(["set-up", *SETUP_FIELDS, "peak memory"], rows, range(1, len(SETUP_FIELDS) + 2))
 
-    tables = [markdown_table(grid[0], grid[1:]) for grid in (_grid(results), _setup(results)) if grid]
-    return "\n".join(
-        [bullets(_heading(results)), *tables, bullets([_shared_setup(results), *_notes(results, left_out)])]
-    )
+    def _notes(self) -> list[str]:
+        results = self._results
+        gold = sum({result["dtype"]: result["gold_s"] for result in results if result["gold_s"]}.values())
+        shared = {"read": results[0]["read_s"], "build": results[0]["build_s"], "gold": gold}
+        spent = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in shared.items() if seconds)
+        notes = [f"Shared set-up: {spent or 'none'}"]
+        unhappy: dict[str, list[str]] = {}
+        for result in results:
+            if result["status"] != "ok":
+                unhappy.setdefault(f"{result['status']}: {result['reason']}", []).append(self._full_name(result))
+        notes += [f"{', '.join(names)} {why}" for why, names in unhappy.items()]
+        notes += [
+            f"{self._full_name(r)} chose {r['detail']}." for r in results if r["kernel"] == "auto" and r["detail"]
+        ]
+        if passed := [result for result in results if result["status"] == "ok"]:
+            notes.append(f"{self._baseline_note(passed)} Tolerance {self._tolerances(passed)}.")
+            if passed[0]["checked_rows"] < passed[0]["m"]:
+                notes.append(f"Only {passed[0]['checked_rows']} of each head's {passed[0]['m']} rows were checked.")
+        if self._has_loss:
+            notes.append(LOSS_NOTE)
+        if probed := dict.fromkeys(result["dtype"] for result in results if result["probed"]):
+            notes.append(f"In {', '.join(probed)} these inputs could hide a wrong kernel, so others were checked too.")
+        return [*notes, *mark_notes(results), *dict.fromkeys(result["note"] for result in results if result["note"])]
 
+    def _baseline_note(self, passed: list[Result]) -> str:
+        used: dict[str, dict[str, None]] = {}
+        for result in passed:
+            if baseline := self._baselines.find(result["baseline"] or _DEFAULT_BASELINE, result):
+                used.setdefault(self._full_name(dict(baseline)), {})[result["dtype"]] = None
+        if not used:
+            return "There is no speed-up, since the baseline has no undisturbed time."
+        if len(used) > 1 and len(self._types) > 1:
+            return f"Speed-up is over {'; '.join(f'{name} for ' + ', '.join(types) for name, types in used.items())}."
+        return f"Speed-up is over {' and '.join(used)}."
 
-def _percent(sparsity: float) -> str:
-    """With enough decimals that a mask with entries never reads as 100% sparse."""
-    return f"{sparsity:.{max(2, -math.floor(math.log10(max(1 - sparsity, 1e-9))) - 2)}%}"
+    def _tolerances(self, passed: list[Result]) -> str:
+        limits = {result["dtype"]: f"{result['tolerance']:.2g}" for result in passed}
+        return ", ".join(f"{limit} ({dtype})" if len(limits) > 1 else limit for dtype, limit in limits.items())

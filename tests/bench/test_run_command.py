@@ -1,8 +1,8 @@
 import csv
 import json
+import resource
 import signal
 import subprocess
-import sys
 
 import psutil
 import pytest
@@ -15,6 +15,15 @@ from tests.bench.commands import COMMAND, MATRIX, attnbench, wait_for
 
 QUICK = ["run", "--warmup", "0", "--iters", "2"]
 SMALL = [*QUICK, "--mask", "causal:n=32"]
+TUNED = """
+import attnbench, k
+
+class Tuned(attnbench.Kernel):
+    tunables = ("tile",)
+
+    def prepare(self, problem, tensors, tile=1):
+        return attnbench.Prepared(lambda: k.good(tensors.q, tensors.k, tensors.v, problem.mask_of(0)))
+"""
 
 
 def kernels(*names):
@@ -62,29 +71,33 @@ def test_repeats_use_fresh_processes_with_the_thread_count(folder):
     assert (len({line[0] for line in log}), {line[1] for line in log}) == (3, {"5"})
 
 
-def test_the_table_fits_80_columns_fastest_first(folder):
+def test_repeated_options_make_a_grid_in_which_no_kernel_runs_twice(folder):
     (folder / "[red]a|b.mtx").write_text(MATRIX.format(n=9))
-    (folder / f"{'long' * 12}.py").write_text((folder / "k.py").read_text())
-    words = ["--mask", "[red]a|b.mtx", "--dtype", "fp32", "--dtype", "int8", "--kernel", f"{'long' * 12}.py:good"]
-    lines = attnbench(*QUICK, *words, *kernels("slow"), "--kernel", "auto", "--backend", "cpu").stdout.splitlines()
-    assert lines[0].startswith("[red]a|b.mtx: 9 x 9, 2 entries")
-    assert max(map(len, lines)) <= 80
-    assert lines[4].split() == ["kernel", "type", "ms", "±", "GFLOP/s", "GB/s", "speed-up", "error", "1-cos", "L1"]
-    starts = [line.split()[0] for line in lines[6:] if line[:1].strip()]
-    assert starts.index("auto") < starts.index("k.py:slow")
-
-
-def test_a_mask_with_entries_never_reads_as_wholly_sparse(folder):
-    (folder / "thin.mtx").write_text(MATRIX.format(n=1000))
-    assert "2 entries, 99.9998% sparse" in attnbench(*QUICK, "--mask", "thin.mtx", "--kernel", "auto").stdout
-
-
-def test_formats_and_files(folder):
-    done = attnbench(*SMALL, *kernels("good"), "--baseline", "k.py:slow", "--format", "markdown", "-o", "out/r.csv")
+    (folder / "tuned.py").write_text(TUNED)
+    words = ["[red]a|b.mtx", "--d", "4", "--d", "8", "--kernel-arg", "tile=1", "--kernel-arg", "tile=2"]
+    done = attnbench(*QUICK, *words, "--kernel", "tuned.py:Tuned", "--baseline", "k.py:good", "-o", "out/r.csv")
     rows = list(csv.DictReader((folder / "out/r.csv").read_text().splitlines()))
-    assert "| k.py:good |" in done.stdout
-    assert [row["kernel"] for row in rows] == ["k.py:slow", "k.py:good"]
-    assert float(rows[1]["speedup"]) == pytest.approx(float(rows[0]["median_ms"]) / float(rows[1]["median_ms"]), 1e-4)
+    assert [(row["d"], row["kernel_arg"]) for row in rows] == [(d, t) for d in "48" for t in ("", "tile=1", "tile=2")]
+    assert (done.stdout.count("[red]a|b.mtx: 9 x 9, 2 entries"), done.stdout.count("tuned.py:Tuned tile=2")) == (2, 4)
+    if "True" not in (rows[0]["disturbed"], rows[1]["disturbed"]):
+        ratio = float(rows[0]["median_ms"]) / float(rows[1]["median_ms"])
+        assert float(rows[1]["speedup"]) == pytest.approx(ratio, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["r.json", "r.jsonl"])
+def test_a_full_disk_loses_neither_the_old_results_nor_the_new(folder, name):
+    old = json.dumps({"schema": 1, "status": "skipped", "reason": "x" * 10**6})
+    (folder / name).write_text(old := f"[\n{old}\n]\n" if name == "r.json" else f"{old}\n")
+    limit = 2000 if name == "r.json" else len(old) + 100
+    done = subprocess.run(
+        [*COMMAND, *QUICK, "dense:n=2", "--d", "1", *kernels("good"), "-o", name, "--format", "json"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, json.loads(done.stdout)[0]["status"]) == (2, "ok")
+    assert f"{name} cannot be written" in done.stderr
+    assert [result["status"] for result in read_results(name)] == ["skipped"]
 
 
 def test_profile_calls_the_kernel_once_in_the_commands_own_process(folder):
@@ -101,6 +114,8 @@ def test_profile_calls_the_kernel_once_in_the_commands_own_process(folder):
         (["--kernel", "k.py:absent"], "absent"),
         (["--kernel", "numba-tile", "--kernel-arg", "tile=7"], "tile"),
         (["-o", "k.py"], "should end in .jsonl"),
+        (["-o", "k.py", "--format", "table"], "k.py is not an earlier output"),
+        (["--kernel", "auto,numba-rows"], "write --kernel auto --kernel numba-rows"),
     ],
 )
 def test_bad_input_exits_2(words, message):
@@ -125,8 +140,3 @@ def test_a_problem_too_small_for_the_device_gets_a_note(monkeypatch):
     notes = [package.run("dense:n=128", heads=heads, d=2, **options)[0]["note"] for heads in (65, 66)]
     assert "130 groups of 64 rows for 132" in notes[0]
     assert "too small" not in (notes[1] or "")
-
-
-def test_help_loads_nothing_heavy():
-    code = "import sys, attnbench.cli.app; print(*{'numpy', 'numba', 'scipy', 'pydantic'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

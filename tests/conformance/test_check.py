@@ -36,8 +36,17 @@ def test_a_crash_a_hang_and_an_exception_cost_one_case_each():
 def test_what_is_unsupported_is_listed_and_not_failed():
     status, out, _ = check("--kernel", "numpy-dense", "--case", "length-1")
     assert status == 0
-    assert "bf16: 1 passed\nint8: 1 unsupported\n  unsupported: it takes only" in out
+    assert "bf16: 1 passed\nunsupported int8: it takes only" in out
     assert check("--kernel", "numpy-dense", "--case", "length-1", "--dtype", "int8")[0] == 2
+
+
+def test_types_and_features_that_a_kernel_never_claimed_take_a_line_each():
+    kernel = f"{BROKEN.parents[2]}/examples/full_protocol.py:SparseKernel"
+    _, out, _ = check("--kernel", kernel, "--mode", "backward", "--case=length-1", "--case=bias", "--case=softcap")
+    assert [line.split(":")[0].removeprefix("unsupported ") for line in out.splitlines()] == [
+        *("fp64", "fp32"),
+        *("bias, softcap", "fp16, bf16, int8", "fp64 backward, fp32 backward"),
+    ]
 
 
 def test_bad_input_and_the_list():

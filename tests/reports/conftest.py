@@ -5,7 +5,9 @@ import sys
 import pytest
 
 from attnbench.cli.app import main
-from attnbench.results.record import FIELDS
+from attnbench.reports.measurements import measurements_of
+from attnbench.reports.summary import Choices, Summary
+from attnbench.results.record import completed
 
 
 def _result(mask="a.mtx", kernel="auto", ms=1.0, status="ok", **fields):
@@ -21,12 +23,48 @@ def _result(mask="a.mtx", kernel="auto", ms=1.0, status="ok", **fields):
         "samples_ms": [ms] * 5,
         "repeat_medians_ms": [ms] * 5,
     }
-    return dict.fromkeys(FIELDS) | problem | options | system | outcome | (speed if status == "ok" else {}) | fields
+    return completed(problem | options | system | outcome | (speed if status == "ok" else {}) | fields)
 
 
 @pytest.fixture
 def result():
     return _result
+
+
+@pytest.fixture
+def summary_of():
+    return lambda results, **choices: Summary(measurements_of(results), Choices(**choices))
+
+
+@pytest.fixture
+def race():
+    times = {"a": (1, 4, 8), "b": (4, 9, 2), "c": (100, None, 1)}
+    return [
+        _result(mask, kernel, ms or 1, "ok" if ms else "wrong", n=100 * ord(mask), reason=not ms and "off")
+        for mask, row in times.items()
+        for kernel, ms in zip(("auto", "torch-sdpa", "torch-flex"), row, strict=True)
+    ]
+
+
+@pytest.fixture
+def odd_names():
+    markup = ["=1+1", "<b>", "[red]", "*a|b", "</script><img src=x>", "$\\frac$", "{{ 7 * 7 }}", '#%&~^`"--']
+    return [*markup, "\x1b[31m", "_行列é", "caf\udce9"]
+
+
+@pytest.fixture
+def oddly_named(saved, odd_names):
+    """Users' text as the name of a mask, a kernel, a stage, a label and a note."""
+    label = {"label": "<i>$\x1b[2J\udce9"}
+    return saved(
+        one
+        for at, name in enumerate(odd_names)
+        for one in (
+            _result(name, name, at + 2, stages_ms={name: 1}, note=name, **label),
+            _result(name, "mine", status="crashed", reason=name, **label),
+            _result(name, "auto", **label),
+        )
+    )
 
 
 @pytest.fixture
@@ -42,7 +80,7 @@ def saved(tmp_path):
 @pytest.fixture
 def command(monkeypatch, capsys, tmp_path):
     """Runs attnbench here, and gives its exit status, stdout and stderr."""
-    monkeypatch.setenv("ATTNBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("COLUMNS", raising=False)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["attnbench", *map(str, arguments)])

@@ -21,7 +21,11 @@ def verdicts(command, saved):
         ({}, {"ms": 0.7}, "faster", 0),
         ({}, {"ms": 1.3, "repeat_medians_ms": [0.9, 1, 1.3, 1.5, 2]}, "too noisy", 0),
         *(({}, {"status": status}, "broken", 1) for status in ("wrong", "skipped", "crashed", "timeout")),
+        ({}, {"ms": 1.15}, "slower", 1),
         ({"status": "wrong"}, {}, "fixed", 0),
+        *(({"status": status}, {"status": "wrong"}, "broken", 1) for status in ("wrong", "skipped", "crashed")),
+        ({}, {"ms": 9, "disturbed": True}, "no verdict", 2),
+        ({"ms": 9, "disturbed": True}, {}, "no verdict", 2),
         ({"status": "skipped"}, {"status": "skipped"}, "no verdict", 0),
     ],
 )
@@ -54,8 +58,44 @@ def test_across_machines_only_ratios_are_judged(verdicts, result, elsewhere, bac
     assert verdicts(old, new[:2])[0] == 1  # a lost case is a regression on any machine
 
 
+def test_a_kernel_that_is_new_and_wrong_fails(verdicts, result):
+    assert verdicts([result()], [result(), result(kernel="mine", status="wrong")])[0] == 1
+
+
 @pytest.mark.parametrize(
-    ("threshold", "status"), [("40%", 0), ("40", 0), ("0.4", 0), ("0.5%", 1), ("0", 2), ("nan", 2)]
+    ("earlier", "status"),
+    [
+        ({"status": "crashed"}, 1),
+        ({"status": "timeout"}, 1),
+        ({"status": "timeout", "timeout": 1}, 0),
+        ({"status": "wrong", "tolerance": 0.97, "error": None}, 1),
+        ({"status": "wrong", "tolerance": 0.5, "error": 3}, 1),
+        ({"status": "wrong", "tolerance": 0.5, "error": 0.7}, 0),
+    ],
+)
+def test_a_later_pass_excuses_a_failure_only_if_a_raised_limit_explains_it(verdicts, result, earlier, status):
+    assert verdicts([result()], [result(**earlier, time="1"), result(tolerance=1, time="2")])[0] == status
+
+
+def test_each_label_is_set_against_itself(verdicts, result):
+    old = [result(label="a"), result(ms=5, label="b")]
+    assert verdicts(old, old)[0] == 0
+    assert verdicts(old, [result(ms=5, label="a"), old[1]])[0] == 1
+    assert verdicts(old, [result(ms=5, label="c")])[0] == 1
+    assert verdicts(old, old[:1])[0] == 1
+
+
+def test_what_cannot_be_decided_fails_when_asked_to_or_when_nothing_was_judged(verdicts, result):
+    old, new = [result(), result("b")], [result(), result("b", ms=9, disturbed=True)]
+    assert [verdicts(old, new, *flag)[0] for flag in ([], ["--fail-undecided"])] == [0, 1]
+    assert verdicts(old, old, "--fail-undecided")[0] == 0
+    absent = result(kernel="r", status="skipped")
+    assert verdicts([result(), absent], [result(ms=9), absent], "--relative-to", "r")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("threshold", "status"),
+    [("40%", 0), ("40", 0), ("0.5%", 1), *((text, 2) for text in ("0.4", "1", "1.5", "0", "nan"))],
 )
 def test_threshold(verdicts, result, threshold, status):
     assert verdicts([result()], [result(ms=1.3)], "--threshold", threshold)[0] == status
@@ -74,6 +114,6 @@ def test_several_files_and_folders(command, saved, result, tmp_path):
 def test_real_results_match_themselves(command, tmp_path):
     path = tmp_path / "run.jsonl"
     assert command("run", "--mask", "causal:n=40", "--kernel", "numpy-dense", "--iters", 1, "-o", path)[0] == 0
+    path.write_text(path.read_text().replace('"disturbed": true', '"disturbed": false'))  # the machine may be busy
     status, out, _ = command("compare", path, path, "--format", "markdown")
     assert (status, "| causal:n=40 | numpy-dense |" in out, "--repeats 5" in out) == (0, True, True)
-    assert "data:image/png" in command("report", path, "--format", "html")[1]

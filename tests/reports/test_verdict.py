@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from attnbench.reports.verdict import estimate, judge
 
 
-def verdict(old, new, threshold=0.1, runs=1):
-    return judge(estimate(new).over(estimate(old)), threshold, runs)
+def verdict(old, new, threshold=0.1):
+    return judge(estimate(new).over(estimate(old)), threshold, min(len(old), len(new)))
 
 
 def processes(*medians):
@@ -31,14 +31,14 @@ def test_verdicts(old, new, expected):
     assert verdict(old, new) == expected
 
 
-def test_only_separate_runs_can_prove_a_change_that_drift_could_explain():
-    old, new = processes(10, 10.1, 9.9), processes(11.2, 11.3, 11.1)
-    assert [verdict(old, new, runs=runs) for runs in (1, 3)] == ["too noisy", "slower"]
+def test_only_several_processes_can_prove_a_change_that_drift_could_explain():
+    old, new = processes(10, 10.1, 9.9), processes(11.5, 11.6, 11.4)
+    assert [verdict(old[:count], new[:count]) for count in (1, 3)] == ["too noisy", "slower"]
 
 
 def test_the_threshold_decides():
     old, new = processes(10, 10, 10), processes(13, 13, 13)
-    assert [verdict(old, new, threshold, runs=3) for threshold in (0.2, 0.4)] == ["slower", "same"]
+    assert [verdict(old, new, threshold) for threshold in (0.2, 0.4)] == ["slower", "same"]
 
 
 TIMES = st.lists(st.lists(st.floats(1, 2), min_size=1, max_size=5), min_size=1, max_size=6)
@@ -58,5 +58,5 @@ def test_simulated_noise_between_processes_raises_no_alarm_and_hides_no_slowdown
     def side(factor):
         return factor * rng.lognormal(0, 0.04, (5, 1)) * rng.lognormal(0, 0.01, (5, 20))
 
-    assert sum(verdict(side(1), side(1), runs=5) == "slower" for _ in range(300)) <= 1
-    assert sum(verdict(side(1), side(1.3), runs=5) == "slower" for _ in range(300)) >= 297
+    assert sum(verdict(side(1), side(1)) == "slower" for _ in range(300)) <= 1
+    assert sum(verdict(side(1), side(1.3)) == "slower" for _ in range(300)) >= 297

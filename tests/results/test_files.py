@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from attnbench import InputError
+from attnbench.printable import printable
 from attnbench.problem.case import Case
-from attnbench.results.exports import markdown_table, printable, to_csv, to_json
+from attnbench.results.exports import to_csv, to_json
 from attnbench.results.file import appending, read_results
+from attnbench.results.formatting import format_number
 from attnbench.results.record import FIELDS, new_result
-from attnbench.results.table import number
 
 
 def result(mask):
@@ -82,12 +83,11 @@ def test_other_files_are_refused(tmp_path, text):
 def test_users_text_stays_text():
     rows = csv.DictReader(io.StringIO(to_csv([result("=1+1") | {"scale": -1.0}, result('a,"b"')])))
     assert [(row["mask"], row["scale"]) for row in rows] == [("'=1+1", "-1.0"), ('a,"b"', "")]
-    assert markdown_table(["x"], [["a|b <b> [red]\n*"]]).splitlines()[2] == r"| a\|b &lt;b&gt; \[red\] \* |"
     assert printable("\x1b[31mé\n") == r"\x1b[31mé "
 
 
 def test_numbers():
-    assert [number(x) for x in (0.012345, 9.999, 1234.5, 0, None)] == ["0.0123", "10.0", "1234", "0", "-"]
+    assert [format_number(x) for x in (0.012345, 9.999, 1234.5, 0, None)] == ["0.0123", "10.0", "1234", "0", "-"]
 
 
 def test_every_field_is_documented():

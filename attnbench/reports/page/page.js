@@ -7,15 +7,16 @@ const [head, body] = ["thead tr", "tbody"].map((part) => document.querySelector(
 const compareText = new Intl.Collator("en", { numeric: true }).compare;
 const formats = {
   whole: (value) => value.toLocaleString("en"),
-  figure: (value) => value.toLocaleString("en", value < 1000 ? { minimumSignificantDigits: 3, maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 }),
-  ratio: (value) => `${formats.figure(value)}×`,
+  significant: (value) => value.toLocaleString("en", value < 1000 ? { minimumSignificantDigits: 3, maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 }),
+  ratio: (value) => `${formats.significant(value)}×`,
   share: (value) => value.toFixed(value > 0.999 ? 6 : 3),
+  percent: (value) => `${Math.round(100 * value)}%`,
   tiny: (value) => value.toExponential(1),
 };
 let shown = rows;
 let page = 0;
 
-for (const row of rows) row.text = row.cells.filter((cell) => typeof cell === "string").join(" ").toLowerCase();
+for (const row of rows) row.text = [row.mask, ...row.cells].filter((cell) => typeof cell === "string").join(" ").toLowerCase();
 
 function draw() {
   const first = page * PAGE_ROWS;
@@ -28,7 +29,9 @@ function draw() {
     row.cells.forEach((value, index) => {
       const { format, style } = columns[index];
       const textContent = value === null ? "" : format ? formats[format](value) : value;
-      Object.assign(line.insertCell(), { className: style, textContent });
+      const cell = Object.assign(line.insertCell(), { className: style, textContent });
+      if (style === "mask") cell.title = row.mask;
+      if (style.endsWith("time")) cell.dataset.mark = row.mark;
     });
   }
   place.textContent = shown.length ? `${first + 1}–${first + visible.length} of ${formats.whole(shown.length)}` : "no match";

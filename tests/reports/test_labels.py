@@ -1,0 +1,35 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from attnbench.reports.labels import shortened
+
+ATTENTION = "body_encoder_layer_0_self_attention_multihead_attention_q_fully_connected.smtx"
+DLMC = [
+    f"data/dlmc/magnitude_pruning/0.5/{ATTENTION}",
+    f"data/dlmc/magnitude_pruning/0.9/{ATTENTION}",
+    "data/dlmc/magnitude_pruning/0.9/body_encoder_layer_0_ffn_conv1_fully_connected.smtx",
+]
+
+
+def test_long_names_keep_what_tells_them_apart():
+    assert list(shortened(["data/cora.mtx", "data/pubmed.mtx"], 24).values()) == ["cora.mtx", "pubmed.mtx"]
+    for others in ([], ["data/cora.mtx"]):
+        labels = [shortened(DLMC + others, 24)[name] for name in DLMC]
+        assert max(map(len, labels)) <= 24
+        assert [("0.5" in label, "0.9" in label, "ffn" in label) for label in labels] == [
+            (1, 0, 0),
+            (0, 1, 0),
+            (0, 1, 1),
+        ]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.sets(st.text("ab1./_:", min_size=1, max_size=12), max_size=6), st.integers(1, 8))
+def test_names_stay_distinct(names, width):
+    assert len(set(shortened(names, width).values())) == len(names)
+
+
+def test_a_case_shows_only_the_options_that_vary(summary_of, result):
+    summary = summary_of([result("data/a.mtx", d=d, dv=d, causal=True) for d in (32, 64)])
+    assert [summary.labels[case] for case in summary.by_case] == ["d=32", "d=64"]
+    assert summary.labels.shared == "data/a.mtx fp32 causal threads=2"
