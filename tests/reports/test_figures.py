@@ -33,12 +33,12 @@ def test_figures_are_saved_at_a_columns_width_and_replace_only_their_own_kind(co
 
 
 def test_bars_and_the_roof(canvas_of, race):
-    bars = speedups(canvas_of(race[:6], kernels=["auto"])).figure.axes[0].patches
+    canvas = canvas_of(race[:6], kernels=["auto"])
+    bars = speedups(canvas).figure.axes[0].patches
     assert [bar.get_width() for bar in bars] == pytest.approx([4, 0.5, 2**0.5])
-    canvas = canvas_of(race, kernels=["auto"])
     peaks = [Peaks(device="Some CPU", threads=threads, gflops={"fp32": 1000 * threads}, gbps=50) for threads in (1, 2)]
     axes = rates.roofline(canvas, peaks).figure.axes[0]
-    assert markers(axes) == pytest.approx(np.array([[100, 1000], [100, 250], [100, 10]]))
+    assert markers(axes) == pytest.approx(np.array([[100, 1000], [100, 250]]))
     assert axes.lines[0].get_xydata()[1].tolist() == [40, 2000]
 
 
@@ -75,6 +75,18 @@ def test_each_type_has_a_panel_where_no_marker_hides_another_and_none_is_disturb
 )
 def test_a_line_joins_only_cases_that_differ_in_nothing_but_x(summary_of, result, quantity, first, second, joined):
     assert len(series_of(summary_of([result(**first), result(**second)]).timed, quantity)) == (2 if joined else 0)
+
+
+def test_many_cases_become_boxes_and_groups(canvas_of, result):
+    results = [result(f"m{ms}", "mine", ms, n=n, heads=n) for n in (1, 2) for ms in range(1, 102)]
+    canvas = canvas_of(
+        [*results, *(one | {"kernel": "torch-sdpa", "median_ms": 102} for one in results)], kernels=["mine"]
+    )
+    (box,) = speedups(canvas).figure.axes[0].patches
+    assert (box.get_x(), box.get_x() + box.get_width()) == pytest.approx((102 / 76, 102 / 26))
+    assert markers(rates.speed_against(canvas, LENGTH).figure.axes[0]) == pytest.approx(
+        np.array([[1, 1e3 / 51], [2, 1e3 / 51]])
+    )
 
 
 def test_the_profile_counts_the_cases_within_each_factor(canvas_of, result):
