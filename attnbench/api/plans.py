@@ -34,11 +34,13 @@ class PlanStore:
         self._plans: OrderedDict[Hashable, tuple[Plan, int]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, make: Callable[[], tuple[Plan, Problem]]) -> Plan:
+    def get(self, key: Hashable, kernel: str, make: Callable[[], tuple[Plan, Problem]]) -> Plan:
         if stored := self._plans.get(key):
             return stored[0]
         plan, problem = make()
         size = sum(mask.shape[0] + len(mask.starts) for mask in problem.distinct_masks)
+        if not kernel.startswith(("auto", "numba-", "cuda-")):  # other kernels may keep a table of all the scores
+            size += len(problem.distinct_masks) * problem.m * problem.n // 8
         if size <= _MOST_ROWS_AND_RUNS:
             with self._lock:
                 self._plans[key] = plan, size

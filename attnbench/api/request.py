@@ -14,7 +14,7 @@ from attnbench.api.masks import Loaded, as_booleans, band_of, checked_padding, e
 from attnbench.api.plans import PLANS, new_plan
 from attnbench.cores import default_threads
 from attnbench.errors import InputError
-from attnbench.kernels.cpu.direct.launch import DirectCall, bind_directly
+from attnbench.kernels.cpu.direct.launch import bind_directly
 from attnbench.kernels.protocol import Plan, Prepared
 from attnbench.kernels.registry import KernelSpec
 from attnbench.problem.dtypes import INT8, dtype_of
@@ -140,7 +140,7 @@ class Request:
 
     def _bind_directly(self) -> Prepared | None:
         """On a CPU, `auto` can do without a plan for a band or an array of booleans."""
-        tensors, (_, heads, m, n), padding, keep = self.tensors, self.scores, self.padding, None
+        tensors, (_, _, m, n), padding, keep = self.tensors, self.scores, self.padding, None
         if self.kernel != "auto" or self.library is not np or self.tuning or 0 in self.scores:
             return None
         if tensors.edge_bias is not None or (self.dtype is INT8 and self._has_terms()):
@@ -155,10 +155,9 @@ class Request:
             keep = np.ascontiguousarray(np.broadcast_to(keep, (*keep.shape[:3], n)))
         if self.causal:
             high = max(low, min(high, n - m + 1))
-        call = DirectCall(
-            heads, m, n, low, high, keep, padding, self.softcap, self.scale, self.threads, self.dtype.name
+        return bind_directly(
+            tensors, self.dtype.name, (low, high), keep, padding, self.softcap, self.scale, self.threads
         )
-        return bind_directly(call, tensors)
 
     def _has_terms(self) -> bool:
         return bool(self.terms or self.softcap or self.return_lse or self.tensors.slopes is not None)
@@ -269,7 +268,7 @@ class Request:
             return make()[0]
         padded = None if padding is None else padding.tobytes()
         key = self.kernel, repr(self.tuning), str(q.device), given, self.causal, padded, edge_heads, *fields.values()
-        return PLANS.get(key, make)
+        return PLANS.get(key, self.kernel, make)
 
     def _run(self) -> Tensors:
         for copy, original in self.copies:

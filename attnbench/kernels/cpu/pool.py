@@ -13,7 +13,7 @@ import threading
 from contextvars import ContextVar
 from functools import cache, partial
 from time import CLOCK_MONOTONIC
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -25,12 +25,14 @@ from numpy.typing import NDArray
 
 from attnbench.affinity import allowed_cpus
 from attnbench.kernels.cpu.simd import I8, I32, I64
+from attnbench.kernels.cpu.variant import pointer
 from attnbench.kernels.jit import c_function, jit
 from attnbench.memory import aligned_empty
 
 # Places on the board. The two counters have cache lines of their own.
 _LEFT, _DONE = 0, 16
-_FUNCTION, _ARGUMENTS, _JOBS, _THREADS, _SCRATCH, _SCRATCH_SIZE, _DEADLINE, _JOINED, _BOARD_SIZE = range(32, 41)
+_FUNCTION, _ARGUMENTS, _JOBS, _THREADS, _SCRATCH, _SCRATCH_SIZE, _DEADLINE, _JOINED = range(32, 40)
+_BOARD_SIZE = 48
 _IDLE_SPINS = 1500  # about half a millisecond: bridges calls in a loop, and is over before the next kernel is timed
 _SPELL_NANOSECONDS = 300_000_000  # a long call returns to Python this often, which is when signals are handled
 _PAGE = 4096
@@ -123,8 +125,9 @@ def _take_job(board: NDArray[np.int64], thread: int) -> bool:
 
 @jit
 def _lead(
-    board: NDArray[np.int64],
-    scratch: NDArray[np.uint8],
+    board_address: int,
+    scratch: int,
+    scratch_size: int,
     function: int,
     arguments: int,
     jobs: int,
@@ -137,12 +140,13 @@ def _lead(
 
     No job is running when this returns, so whatever Python then does, such as raise KeyboardInterrupt, is safe.
     """
-    board[_SCRATCH], board[_SCRATCH_SIZE], board[_THREADS] = scratch.ctypes.data, scratch.shape[1], team
+    board = numba.carray(pointer(board_address, np.int64), _BOARD_SIZE)  # Numba is slow to take an array from Python
+    board[_SCRATCH], board[_SCRATCH_SIZE], board[_THREADS] = scratch, scratch_size, team
     board[_FUNCTION], board[_ARGUMENTS], board[_JOBS], board[_DONE] = function, arguments, jobs, 0
     board[_DEADLINE], board[_JOINED] = _nanoseconds() + _SPELL_NANOSECONDS, 0
     _add(board, _LEFT, left)
     if parallel:
-        _call_parallel(parallel, member, board.ctypes.data)
+        _call_parallel(parallel, member, board_address)
         return _take_all(board, _LEFT)
     withdrawn = 0
     while _read(board, _DONE) < left - withdrawn:
@@ -173,39 +177,53 @@ def _help(board: NDArray[np.int64], thread: int) -> None:
         idle = 0 if _take_job(board, thread) else idle + 1
 
 
+class _Scratch(NamedTuple):
+    address: int
+    size: int  # for each thread
+    threads: int
+    memory: Any
+
+
+def _new_scratch(threads: int, least_size: int) -> _Scratch:
+    size = (least_size // _PAGE + 1) * _PAGE
+    memory = aligned_empty((threads, size), np.uint8, _PAGE)
+    memory[:] = 0  # unused lanes are computed too, and stray subnormals there would be slow
+    return _Scratch(memory.ctypes.data, size, threads, memory)
+
+
 class _Pool:
     def __init__(self, forked: bool = False) -> None:
         self.forked = forked  # OpenMP's threads are gone then, and it would wait for them for ever
         self.turn = threading.Lock()
-        self.board, self.openmp_board = aligned_empty((_BOARD_SIZE,), np.int64), aligned_empty((_BOARD_SIZE,), np.int64)
-        self.board[:] = self.openmp_board[:] = 0
-        self.scratch = np.empty((0, 0), np.uint8)  # a row for each thread
+        self.boards = aligned_empty((2, _BOARD_SIZE), np.int64)  # for the workers, and for OpenMP's threads
+        self.boards[:] = 0
+        self.board_addresses = [board.ctypes.data for board in self.boards]
+        self.scratch = _Scratch(0, 0, 0, None)
         self.workers: list[tuple[threading.Thread, threading.Lock]] = []
         self.closed = False
 
     def run(self, function: int, arguments: int, jobs: int, threads: int, scratch_size: int) -> None:
+        """Call a compiled job for each index below `jobs`, in rising order.
+
+        Each job has `scratch_size` bytes, in which nothing lasts until the next. Ctrl-C waits for running jobs.
+        """
+        threads, left = threads if threads < jobs else jobs, jobs
         parallel = 0 if threads == 1 or self.forked else openmp_parallel.get()
-        board, member = (self.openmp_board, _compiled_team_member().address) if parallel else (self.board, 0)
-        left = jobs
+        board, member = self.board_addresses[parallel != 0], parallel and _compiled_team_member().address
         while left:
             with self.turn:
-                if threads > len(self.scratch) or scratch_size >= self.scratch.shape[1]:
-                    self._grow_scratch(threads, scratch_size)
+                scratch, size, rows, _ = self.scratch
+                if threads > rows or scratch_size >= size:
+                    scratch, size, _, _ = self.scratch = _new_scratch(max(threads, rows), max(scratch_size, size - 1))
                 if threads > 1 and not parallel:
                     self._wake(threads - 1)
-                left = _lead(board, self.scratch, function, arguments, jobs, left, threads, parallel, member)
-
-    def _grow_scratch(self, threads: int, scratch_size: int) -> None:
-        size = max(self.scratch.shape[1], (scratch_size // _PAGE + 1) * _PAGE)
-        scratch = aligned_empty((max(threads, len(self.scratch)), size), np.uint8, _PAGE)
-        scratch[:] = 0  # unused lanes are computed too, and stray subnormals there would be slow
-        self.scratch = scratch
+                left = _lead(board, scratch, size, function, arguments, jobs, left, threads, parallel, member)
 
     def _wake(self, count: int) -> None:
         """KeyboardInterrupt may stop this at any line, so a worker is listed only once it runs."""
         while len(self.workers) < count and not self.closed:
             # Compiled here, since a fork must not find a worker holding the compiler's lock.
-            _help.compile((numba.typeof(self.board), types.int64))
+            _help.compile((numba.typeof(self.boards[0]), types.int64))
             (bell := threading.Lock()).acquire()
             worker = threading.Thread(target=self._serve, args=(len(self.workers) + 1, bell), daemon=True)
             worker.start()
@@ -218,7 +236,7 @@ class _Pool:
 
     def _serve(self, thread: int, bell: threading.Lock) -> None:
         while bell.acquire() and not self.closed:
-            _help(self.board, thread)
+            _help(self.boards[0], thread)
 
     def close(self) -> None:
         """A worker that still spins when the interpreter frees its code would crash the process."""
@@ -233,11 +251,4 @@ class _Pool:
 _pool = _Pool()
 atexit.register(_pool.close)
 os.register_at_fork(after_in_child=partial(_pool.__init__, forked=True))  # type: ignore[misc]
-
-
-def run_jobs(function: int, arguments: int, jobs: int, threads: int, scratch_size: int) -> None:
-    """Call a compiled job for each index below `jobs`, in rising order.
-
-    Each job has `scratch_size` bytes, in which nothing lasts until the next. Ctrl-C waits for running jobs.
-    """
-    _pool.run(function, arguments, jobs, min(threads, jobs), scratch_size)
+run_jobs = _pool.run

@@ -25,12 +25,13 @@ OF_CALL = [
     "n",
     "low",  # row i attends to keys `i + low <= key < i + high`,
     "high",
-    "keep",  # and among them to those that these booleans keep, if there are any
+    "keep",  # and among them to those that this array keeps, if there is one
     "keep_batch",
     "keep_head",
     "keep_row",
 ]
 OF_LAUNCH = [
+    "keep_size",  # the bytes of an element: more than one where `keep` is the bias
     "folded",  # heads whose rows share blocks
     "height",  # rows in a block
     "list_lanes",  # rows in a window of the row kernel
@@ -55,8 +56,8 @@ _PLAN = np.dtype(
         ("list_bounds", "i8", 2),
         ("span_count", "i8"),
         ("key_count", "i8"),
-        # The block in hand: for each lane, its row of the plan, its booleans and its range of keys.
-        *((name, "i8", _MOST_LANES) for name in ("row", "booleans", "first", "end", "word")),
+        # The block in hand: for each lane, its row of the plan, its row of `keep` and its range of keys.
+        *((name, "i8", _MOST_LANES) for name in ("row", "keep", "first", "end", "word")),
         ("column", "i8", WORD),
         ("used", "i8", MOST_KEYS // WORD + 1),
         *((f"{kernel}_pieces", "i8", 3 * _MOST_ROWS) for kernel in ("tile", "list")),
@@ -92,7 +93,7 @@ def _open(address: int, call: Any, plan: Any) -> None:
 
 
 @helper
-def _take_block(call: Any, plan: Any, fold: int, booleans: int, block: int, key_part: int) -> tuple[int, int, int]:
+def _take_block(call: Any, plan: Any, fold: int, keep: int, block: int, key_part: int) -> tuple[int, int, int]:
     """Fill in the lanes. Returns how many there are, and the range of keys that they may use in this piece."""
     lanes = min(call.height, call.m * call.folded - block * call.height)
     row, head = divmod(block * call.height, call.folded)
@@ -102,10 +103,22 @@ def _take_block(call: Any, plan: Any, fold: int, booleans: int, block: int, key_
     first, end = lowest + extent * key_part // call.key_parts, lowest + extent * (key_part + 1) // call.key_parts
     for lane in range(call.height):
         plan.row[lane] = row << fold | head if lane < lanes else -1
-        plan.booleans[lane] = booleans + row * call.keep_row + head * call.keep_head
+        plan.keep[lane] = keep + row * call.keep_row + head * call.keep_head
         plan.first[lane], plan.end[lane] = max(row + call.low, first), min(row + call.high, end)
         row, head = (row + 1, 0) if head + 1 == call.folded else (row, head + 1)
     return lanes, first, end
+
+
+@helper
+def _spare_lowest_rows(call: Any, plan: Any, lanes: int) -> None:
+    """A bias at its type's minimum drops an entry only beside a higher one. A row with none keeps all its keys."""
+    for lane in range(lanes):
+        first, end = plan.first[lane], plan.end[lane]
+        for start in range(first // WORD * WORD, end, WORD):
+            if kept_keys(plan.keep[lane], call.keep_size, call.n, start, first, end):
+                break
+        else:
+            plan.keep[lane] = 0
 
 
 @helper
@@ -115,9 +128,9 @@ def _count(call: Any, plan: Any, lanes: int, first: int, end: int) -> tuple[int,
     for word in range(words):
         plan.used[word] = 0
     for lane in range(lanes):
-        booleans, own_first, own_end = plan.booleans[lane], plan.first[lane], plan.end[lane]
+        keep, own_first, own_end = plan.keep[lane], plan.first[lane], plan.end[lane]
         for word in range(words):
-            kept = kept_keys(booleans, call.n, (first // WORD + word) * WORD, own_first, own_end)
+            kept = kept_keys(keep, call.keep_size, call.n, (first // WORD + word) * WORD, own_first, own_end)
             plan.used[word] |= kept
             entries += count_bits(kept)
     for word in range(words):
@@ -132,7 +145,9 @@ def _read_words(call: Any, plan: Any, first_lane: int, end_lane: int, start: int
         return -1, -1
     by_any, by_all = 0, -1
     for lane in range(first_lane, end_lane):
-        plan.word[lane] = kept = kept_keys(plan.booleans[lane], call.n, start, plan.first[lane], plan.end[lane])
+        plan.word[lane] = kept = kept_keys(
+            plan.keep[lane], call.keep_size, call.n, start, plan.first[lane], plan.end[lane]
+        )
         by_any, by_all = by_any | kept, by_all & kept
     return by_any, by_all
 
@@ -220,12 +235,14 @@ def direct_job(variant: Any, address: int, job: int, scratch: int) -> None:
     first_head = args.head_count * head_part // call.head_parts
     end_head = args.head_count * (head_part + 1) // call.head_parts
     first_unit, end_unit = item * args.head_count + first_head, item * args.head_count + end_head
-    booleans = call.keep + item * call.keep_batch + first_head * call.folded * call.keep_head
+    keep = call.keep + item * call.keep_batch + first_head * call.folded * call.keep_head
     blocks, rows_planned = (call.m * call.folded + call.height - 1) // call.height, 0
 
     _open(address, call, plan)
     for block in range(blocks * row_part // call.row_parts, blocks * (row_part + 1) // call.row_parts):
-        lanes, first, end = _take_block(call, plan, args.fold, booleans, block, key_part)
+        lanes, first, end = _take_block(call, plan, args.fold, keep, block, key_part)
+        if call.keep_size > 1:
+            _spare_lowest_rows(call, plan, lanes)
         as_tile, keys, entries = call.tile_function != 0, end - first, end - first
         if as_tile and call.list_function:
             keys, entries = _count(call, plan, lanes, first, end)

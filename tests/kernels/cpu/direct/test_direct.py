@@ -71,3 +71,13 @@ def test_nan_stays_in_the_rows_that_attend_to_it():
     out = unplanned(q, k, v, causal=True)
     assert np.array_equal(out[..., :25, :], clean[..., :25, :])
     assert np.isnan(out[..., 25:, :]).all()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_mask_inside_a_bias_is_skipped_with_the_same_result(causal):
+    q, k, v = inputs("fp32", 70, 150, 8, 5, batch=2, heads=2)
+    bias, least = np.random.default_rng(0).standard_normal((2, 2, 70, 150), np.float32), np.finfo(np.float32).min
+    bias[0, ..., 100:], bias[1, ..., :90], bias[1, 0, 20], bias[1, 1, 30] = -np.inf, least, least, -np.inf
+    want = attnbench.attention(q, k, v, bias=bias, causal=causal, kernel="numpy-dense")
+    v[0, :, 100:] = np.nan
+    np.testing.assert_allclose(unplanned(q, k, v, bias=bias, causal=causal), want, atol=1e-5)
