@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from attnbench.platforms import require_posix
+
 # Imported on first use, so that `attnbench --help` loads neither NumPy nor Numba.
 _HOMES = {
     "InputError": "errors",
@@ -26,6 +28,7 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_posix()
     globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     return value
 

@@ -53,17 +53,17 @@ def smollm_prompt() -> Step:
 
 
 def smollm_generating() -> Step:
-    """Only the steps after the prompt, whose keys and values are computed beforehand."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    prompt, new_tokens = torch.randint(1000, 20000, (1, 128)), 16
-    with torch.no_grad():
-        cache = model(prompt[:, :-1]).past_key_values
-    options = {"do_sample": False, "min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "past_key_values": cache}
+    """16 tokens after a prompt of 128, whose own pass is not timed."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).requires_grad_(False)
+    prompted = model(torch.randint(1000, 20000, (1, 128)))
+    cache = prompted.past_key_values
 
     def step() -> Tensor:
-        tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-        cache.crop(-new_tokens)
-        return tokens.float()
+        logits = prompted.logits
+        for _ in range(16):
+            logits = model(logits[:, -1:].argmax(-1), past_key_values=cache).logits
+        cache.crop(-16)
+        return logits
 
     return step
 

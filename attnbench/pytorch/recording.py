@@ -14,7 +14,7 @@ from attnbench.api.arrays import unexpanded
 from attnbench.errors import InputError
 from attnbench.masks.arrays import on_host
 from attnbench.pytorch.additive import entries_that_count
-from attnbench.pytorch.redirect import Redirect
+from attnbench.pytorch.redirect import Call, Redirect
 from attnbench.pytorch.sdpa import translate
 from attnbench.pytorch.tensors import Arguments
 
@@ -47,16 +47,16 @@ class capture(Redirect):
         self.folder.mkdir(parents=True, exist_ok=True)
         return super().__enter__()
 
-    def attend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        out = self.pass_on(args, kwargs)
+    def attend(self, call: Call) -> Tensor:
+        out = self.pass_on(call)
         if not torch.compiler.is_compiling():
             with self._lock, torch.no_grad():
-                self.skipped += not (len(self.files) < self.most_calls and out.numel() and self._write(args, kwargs))
+                self.skipped += not (len(self.files) < self.most_calls and out.numel() and self._write(call))
         return out
 
-    def _write(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _write(self, call: Call) -> bool:
         try:
-            arguments, _ = translate(*args, **kwargs)
+            arguments, _ = translate(*call)
         except InputError:
             return False
         if sum(arguments[name].nbytes for name in "qkv") > self._bytes_left:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from attnbench.errors import InputError
 from attnbench.pytorch.sdpa import scaled_dot_product_attention
@@ -19,6 +20,8 @@ _NAME = "scaled_dot_product_attention"
 _pytorch_attention = torch.nn.functional.scaled_dot_product_attention
 _open: list["Redirect"] = []  # the innermost comes last
 _lock = threading.Lock()
+
+Call = tuple[Any, ...]  # all the arguments of the function, in order
 
 
 class Redirect:
@@ -36,25 +39,40 @@ class Redirect:
             if not _open:
                 _rebind(_redirected, _pytorch_attention)
 
-    def attend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    def attend(self, call: Call) -> Tensor:
         raise NotImplementedError
 
-    def pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    def pass_on(self, call: Call) -> Tensor:
         """To the block around this one, or else to PyTorch."""
         if _open[0] is not self:
-            return _open[_open.index(self) - 1].attend(args, kwargs)
-        if torch.compiler.is_compiling() or not torch.overrides.has_torch_function((*args, *kwargs.values())):
-            return _pytorch_attention(*args, **kwargs)
+            return _open[_open.index(self) - 1].attend(call)
+        if is_compiling() or not torch.overrides.has_torch_function(call[:4]):
+            return _in_pytorch(call)
         # Subclasses of Tensor, such as CausalBias, recognise the function by comparing it with what its name holds.
         setattr(torch.nn.functional, _NAME, _pytorch_attention)
         try:
-            return _pytorch_attention(*args, **kwargs)
+            return _in_pytorch(call)
         finally:
             setattr(torch.nn.functional, _NAME, _redirected)
 
 
-def _redirected(*args: Any, **kwargs: Any) -> Tensor:
-    return _open[-1].attend(args, kwargs) if _open else _pytorch_attention(*args, **kwargs)
+def _redirected(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    call = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    return _open[-1].attend(call) if _open else _in_pytorch(call)
+
+
+def _in_pytorch(call: Call) -> Tensor:
+    return _pytorch_attention(*call[:6], scale=call[6], enable_gqa=call[7])
 
 
 def _rebind(old: Any, new: Any) -> None:
@@ -75,16 +93,15 @@ class use_attnbench(Redirect):
         self.taken = self.passed_on = 0
         self.reasons: set[str] = set()
 
-    def attend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        counted = not torch.compiler.is_compiling()  # a count that changes would have every call compiled again
+    def attend(self, call: Call) -> Tensor:
         try:
-            out = scaled_dot_product_attention(*args, **kwargs)
+            out = scaled_dot_product_attention(*call)
         except InputError as refusal:
-            if counted:
+            if not is_compiling():  # a count that changes would have every call compiled again
                 self.passed_on += 1
                 self.reasons.add(str(refusal))
         else:
-            if counted:
+            if not is_compiling():
                 self.taken += 1
             return out
-        return self.pass_on(args, kwargs)
+        return self.pass_on(call)

@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from attnbench.api.masks import broadcasts
 from attnbench.errors import InputError
 from attnbench.pytorch.additive import split_additive
 from attnbench.pytorch.autograd import autocast, tensor_attention
+from attnbench.pytorch.shortcut import plain_attention
 from attnbench.pytorch.tensors import Arguments
 
 _PLAIN = Tensor, torch.nn.Parameter
@@ -29,6 +31,10 @@ def scaled_dot_product_attention(
 
     Raises InputError for a call that they cannot do, such as one with dropout.
     """
+    if not (dropout_p or is_compiling()):
+        _require_plain(query, key, value, attn_mask)
+        if (out := plain_attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)) is not None:
+            return out
     arguments, shape = translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     out = tensor_attention(**arguments)
     return out if len(shape) == 4 else out.reshape(shape)
@@ -38,16 +44,17 @@ def translate(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
 ) -> tuple[Arguments, tuple[int, ...]]:
     """The arguments of the equal call of `attention`, whose tensors have four axes, and the shape of the result."""
     if dropout_p:
         raise InputError(f"attnbench has no dropout, so dropout_p must be 0, not {dropout_p}")
-    _require_plain(query, key, value, *(() if attn_mask is None else (attn_mask,)))
+    if not is_compiling():
+        _require_plain(query, key, value, attn_mask)
     if min(query.ndim, key.ndim, value.ndim) < 2 or not query.is_floating_point():
         raise InputError("query, key and value must be floats with at least two axes")
     leading, kv_heads = _leading_axes(query, key, value, enable_gqa)
@@ -69,13 +76,11 @@ def translate(
     return arguments, (*leading, m, v.shape[3])
 
 
-def _require_plain(*tensors: Tensor) -> None:
-    if torch.compiler.is_compiling():
-        return
-    for x in tensors:
+def _require_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+    for x in (query, key, value) if mask is None else (query, key, value, mask):
         if type(x) not in _PLAIN or x.is_nested or x.layout is not torch.strided:
             raise InputError(f"attnbench takes plain dense tensors, not a nested or sparse one or a {type(x).__name__}")
-    if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         raise InputError("attnbench does not run under torch.jit.trace, torch.func or forward-mode autograd")
 
 
@@ -86,7 +91,7 @@ def _leading_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
     if enable_gqa and k_heads and v_heads:
         if heads % k_heads or heads % v_heads:
             raise InputError(f"the heads of key and value ({k_heads} and {v_heads}) must divide query's ({heads})")
-        shapes[1:] = [(*shape[:-1], 1) if shape else shape for shape in shapes[1:]]
+        shapes[1:] = [(*shape[:-1], heads) if shape else shape for shape in shapes[1:]]
     try:
         leading = shapes[0] if shapes[0] == shapes[1] == shapes[2] else torch.broadcast_shapes(*shapes)
     except RuntimeError:

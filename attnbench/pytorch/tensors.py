@@ -21,7 +21,7 @@ Arguments = dict[str, Any]  # of `attention`, by name
 _OPENMP_PARALLEL = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 
 
-class _OnPytorchThreads:
+class OnPytorchThreads:
     def __enter__(self) -> None:
         self._token = openmp_parallel.set(_OPENMP_PARALLEL)
 
@@ -32,13 +32,17 @@ class _OnPytorchThreads:
 def beside_pytorch(arguments: Arguments) -> AbstractContextManager[Any]:
     """Run kernels where PyTorch would: on its threads, unless a count is given, or on q's device and its stream."""
     if not (tensor := arguments["q"]).is_cuda:
-        return _OnPytorchThreads() if arguments.get("threads") is None else nullcontext()
+        return OnPytorchThreads() if arguments.get("threads") is None else nullcontext()
     cuda, pointer = import_cupy().cuda, torch.cuda.current_stream(tensor.device).cuda_stream
     with ExitStack() as stack:
         stack.enter_context(torch.cuda.device(tensor.device))
         stack.enter_context(cuda.Device(tensor.device.index))
         stack.enter_context(cuda.ExternalStream(pointer) if pointer else cuda.Stream.null)
         return stack.pop_all()
+
+
+def default_tensor_threads() -> int:
+    return min(default_threads(), torch.get_num_threads())
 
 
 def request_for(arguments: Arguments) -> Request:
@@ -50,7 +54,7 @@ def request_for(arguments: Arguments) -> Request:
         if name in ("k", "v") or (isinstance(x, Tensor) and (name != "mask" or x.layout is torch.strided)):
             arrays[name] = _checked_array(name, x, x.device if name in ("mask", "key_padding") else device)
     if arrays.get("threads") is None:
-        arrays["threads"] = min(default_threads(), torch.get_num_threads())
+        arrays["threads"] = default_tensor_threads()
     return Request(**arrays)
 
 

@@ -28,6 +28,8 @@ def test_each_file_gives_the_models_output_and_runs_with_no_other_option(tmp_pat
         with np.load(path) as file:
             arguments = {name: file[name] if file[name].ndim else file[name].item() for name in file.files}
         np.testing.assert_allclose(attnbench.attention(**arguments, kernel="numpy-dense"), out, atol=tolerance)
+    (result,) = attnbench.run(inputs=str(captured.files[2]), kernel="numpy-dense")
+    assert (result["status"], result["batch"], result["heads"]) == ("ok", 2, 4)
     cases = load_cases(str(tmp_path / "layers" / "sweep.yaml"))
     assert {case.inputs for case in cases} == {path.name for path in captured.files}
 

@@ -52,7 +52,7 @@ def test_it_broadcasts_and_masks_as_pytorch_does(leading, kind, enable_gqa, seed
 
 
 @pytest.mark.parametrize(("m", "n"), [(5, 9), (9, 5), (7, 7)])
-@pytest.mark.parametrize("kind", ["causal", "padded"])
+@pytest.mark.parametrize("kind", ["causal", "padded", "bias"])
 def test_gradients_are_pytorchs(m, n, kind):
     torch.manual_seed(0)
     q, k, v, bias = (torch.randn(shape, requires_grad=True) for shape in [(2, 4, m, 8), *[(2, 2, n, 8)] * 2, (m, n)])
