@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from attnbench.kernels.cuda.launches import Launches, as_struct
 from attnbench.kernels.cuda.plan_tables import cached_plan
 from attnbench.kernels.cuda.program import Program
 from attnbench.kernels.cuda.variant import Flag, Variant, shape_constants
-from attnbench.problem.dtypes import dtype_of
+from attnbench.problem.dtypes import FP32, FP64
 from attnbench.problem.tensors import Tensors
 
 
@@ -32,13 +32,15 @@ def backward_helpers(variant: Variant) -> list[Program]:
     return [_statistics_program(variant), *(program for each in passes for program in _adding_programs(each))]
 
 
+@cache
 def _statistics_program(variant: Variant) -> Program:
     return Program("statistics", variant.of_pass(False)._replace(d=variant.dv).constants)
 
 
+@cache
 def _adding_programs(of_pass: Variant) -> list[Program]:
     """One for each gradient that the pass sums along its rows."""
-    summed = dtype_of(np.empty(0, of_pass.dtype.summed))
+    summed = FP64 if of_pass.dtype is FP64 else FP32
     written = summed if Flag.GROUPED in of_pass.flags else of_pass.dtype
     shapes = [(written, of_pass.d)]
     if Flag.BY_KEYS in of_pass.flags:

@@ -42,7 +42,8 @@ class _FusedKernel(_GpuKernel):
     features: tuple[str, ...] = _ALL_FEATURES
 
     def unsupported(self, problem: Problem) -> str | None:
-        return "int8 has no backward pass" if problem.backward and problem.dtype is INT8 else None
+        for_floats = [feature for feature in problem.features if feature != "item_masks"]
+        return f"it does not take {', '.join(for_floats)} in int8" if for_floats and problem.dtype is INT8 else None
 
     @abstractmethod
     def plan_on(self, gpu: Gpu, problem: Problem, **tuning: int) -> Plan: ...
@@ -114,7 +115,7 @@ class _Tile(_FusedKernel):
             return "its backward pass takes only fp16, bf16; use --dtype"
         if "bias" in problem.term_gradients:
             return "it gives no gradient for the bias"
-        return None
+        return super().unsupported(problem)
 
     def plan_on(self, gpu: Gpu, problem: Problem, **tuning: int) -> Plan:
         height = tuning.get("tile")

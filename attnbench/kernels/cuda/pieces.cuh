@@ -63,8 +63,8 @@ struct Turn {
   DEVICE bool has(int u) const { return u < left; }
 };
 
-// Call `take(turn, half)` until all the pieces in the warp have ended; `half` alternates. Keys are read a turn ahead, so
-// that the loads of their rows can all start at once.
+// Call `take(turn, half)` until all the pieces in the warp have ended; `half` alternates. Keys are read a turn ahead,
+// so that the loads of their rows can all start at once.
 template <class Take>
 DEVICE void for_each_turn(const Plan& plan, int first, int end, Take take) {
   Turn next(plan, first, end);

@@ -2,8 +2,8 @@
 // A row that comes out so is computed again on CUDA cores, slowly, from its own keys alone.
 #include "window.cuh"
 
-// Finish a warp's COUNT strips. `write(strip, h, lane)` writes one of a thread's rows, or returns true if it is spoiled.
-// The whole warp then calls `redo(lane)` for that lane of the window.
+// Finish a warp's COUNT strips. `write(strip, h, lane)` writes one of a thread's rows, or returns true if it is
+// spoiled. The whole warp then calls `redo(lane)` for that lane of the window.
 template <int COUNT, class Write, class Redo>
 DEVICE void write_or_redo(int first_strip, Write write, Redo redo) {
   u32 spoiled = 0;  // a bit for each row

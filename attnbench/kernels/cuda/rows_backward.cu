@@ -1,5 +1,5 @@
-// One pass of the backward pass on CUDA cores: see gradients.cuh. With KEY_BIAS_GRADIENT, BIAS_GRADIENT and
-// EDGE_BIAS_GRADIENT it also gives the terms' gradients. Of a wide head, a block reads every part and sums one.
+// One of the backward pass's two passes on CUDA cores: see gradients.cuh. With KEY_BIAS_GRADIENT, BIAS_GRADIENT or
+// EDGE_BIAS_GRADIENT it also gives that term's gradient. Of a wide head, a block reads every part and sums one.
 #include "gradients.cuh"
 #include "pieces.cuh"
 

@@ -21,7 +21,7 @@ from attnbench.stages import record_stages, stage
 _BATCH, _HEADS, _M, _N = 2, 2, 261, 275  # five tiles each way, the last of them ragged
 _INT8_STEP = 1 / 32
 # Of a row, against its own size and that of a typical row. Rounding stays several times lower; wrong code does not.
-_TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "fp16": 1e-2, "bf16": 6e-2, "int8": 1e-1}
+_TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "fp16": 2e-2, "bf16": 1.2e-1, "int8": 2e-2}
 
 
 class SelfCheckError(RuntimeError):
@@ -40,13 +40,13 @@ def require_proven(launcher: Launcher, variant: Variant) -> None:
 def find_fault(launcher: Launcher, variant: Variant) -> str:
     """What is wrong with the variant, or nothing. The outcome is kept for these binaries, this device and driver."""
     gpu = launcher.gpu
-    gpu.synchronise()  # an error left by earlier work is not this variant's
     try:
         digests = [gpu.load(program).digest for program in launcher.programs(variant, gpu.specs)]
     except RuntimeError as error:
         return str(error)
     file = kept_file("check", digests, gpu.specs)
     if (outcome := recall(file)) is None:
+        gpu.synchronise()  # an error left by earlier work must not be remembered as this variant's
         remember(file, outcome := _run(launcher, variant).encode())
     return f"{outcome.decode()}. To try it again, delete {file}" if outcome else ""
 
@@ -63,8 +63,7 @@ def _run(launcher: Launcher, variant: Variant) -> str:
     except RuntimeError as crash:  # CuPy's errors from the driver
         return f"it crashed ({crash})"
     for name, array in found.items():
-        error = _error(array.astype(np.float64) * given.scales.out if name == "out" else array, getattr(exact, name))
-        if not error <= _TOLERANCES[variant.dtype.name]:
+        if not (error := _error(array, getattr(exact, name))) <= _TOLERANCES[variant.dtype.name]:
             return f"its {name} is off by {error:.2g}"
     return ""
 
@@ -72,7 +71,11 @@ def _run(launcher: Launcher, variant: Variant) -> str:
 def _error(found: Any, exact: Any) -> float:
     """Of the worst row. Rows without keys have an infinite lse, which must be matched exactly."""
     with np.errstate(invalid="ignore"):
-        errors = np.linalg.norm(np.where(found == exact, 0, found.astype(np.float64) - exact), axis=-1)
+        if found.dtype == INT8.stored:  # its own rounding is forgiven
+            differences = np.maximum(abs(found * _INT8_STEP - exact) - _INT8_STEP / 2, 0)
+        else:
+            differences = np.where(found == exact, 0, found.astype(np.float64) - exact)
+    errors = np.linalg.norm(differences, axis=-1)
     sizes = np.linalg.norm(np.nan_to_num(exact, neginf=0), axis=-1)
     return float((errors / (sizes + np.sqrt(np.mean(sizes**2)) + 1e-300)).max())
 

@@ -9,8 +9,8 @@ constexpr int RUN = KIND == Kind::fp32 ? 8 : KIND == Kind::int8 ? 4 : 2;
 
 // Beyond this, rounding a score can change its weight by a large factor.
 [[maybe_unused]] constexpr float HUGE_SCORE = 1 << 22;
-// int8's weights are fp16, and reach e^9 rather than 1 so that those far below a row's largest keep their bits.
-constexpr float HEADROOM = KIND == Kind::int8 ? 9 * FROM_NATURAL : 0;
+// int8's weights are fp16, and reach 2^14 rather than 1 so that those far below a row's largest keep their bits.
+constexpr float HEADROOM = KIND == Kind::int8 ? 14 : 0;
 
 // Where there are terms, turn dot products into whole scores. Otherwise `Strip::weigh` scales them, at no cost.
 DEVICE void apply_terms(Scores& s, const Operands& operands, const Plan& plan, const Place& place, int strip,
@@ -150,7 +150,8 @@ DEVICE void redo_row(const Operands& operands, const Plan& plan, const Place& pl
     sums.add(weight, v.row(key));
     return false;
   });
-  const RowWriter writer(operands, place.batch, place.head, row, slot_of(place, lane), top, total, threadIdx.x % 32 == 0);
+  const bool leads = threadIdx.x % 32 == 0;
+  const RowWriter writer(operands, place.batch, place.head, row, slot_of(place, lane), top, total, leads);
   sums.for_each_column([&](int column, const float* sum) { writer.write<1>(column, sum); });
 }
 

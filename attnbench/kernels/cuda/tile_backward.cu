@@ -1,5 +1,6 @@
-// One pass of the backward pass on mma.sync, for fp16 and bf16: see gradients.cuh. SUMS_FIRST and SUMS_SECOND say which gradients
-// it sums, since a wide head has registers for only one. The block copies the next step while it works on this one.
+// One of the backward pass's two passes on mma.sync, for fp16 and bf16: see gradients.cuh. SUMS_FIRST and SUMS_SECOND
+// say which gradients it sums, since a wide head has registers for only one. The block copies the next step while it
+// works on this one.
 #include "gradients.cuh"
 #include "products.cuh"
 #include "redo_row.cuh"
@@ -67,8 +68,9 @@ DEVICE void redo_row(const Pass& pass, const Plan& plan, const Place& place, int
       pass.write<HEAD_DIM, 1>(pass.backward.first, row, slot, column, sum, pass.backward.scale);
     });
   if constexpr (SUMS_SECOND)
-    second_sums.for_each_column(
-        [&](int column, const float* sum) { pass.write<VALUE_DIM, 1>(pass.backward.second, row, slot, column, sum, 1); });
+    second_sums.for_each_column([&](int column, const float* sum) {
+      pass.write<VALUE_DIM, 1>(pass.backward.second, row, slot, column, sum, 1);
+    });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)

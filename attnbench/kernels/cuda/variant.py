@@ -1,6 +1,7 @@
 """Everything about a call that is compiled into its kernels, and the small programs that all kernels share."""
 
 import enum
+from functools import cache
 from typing import NamedTuple
 
 from attnbench.kernels.cuda.program import Constants, Program
@@ -85,6 +86,7 @@ def shape_constants(dtype: DType, d: int, dv: int) -> Constants:
     return ("ELEMENT", dtype.name), ("HEAD_DIM", d), ("VALUE_DIM", dv)
 
 
+@cache
 def merge_program(variant: Variant) -> Program:
     return Program("merge", variant._replace(d=variant.dv).constants)
 

@@ -52,6 +52,7 @@ def test_auto_follows_the_mask(model, mask, dtype, d, expected):
 def test_the_tile_kernels_say_what_they_do_not_take():
     assert "use --dtype" in why_unsupported(TILE, problem_of("dense:n=8", FP64))
     assert "use --dtype" in why_unsupported(HOPPER, problem_of("dense:n=8", INT8))
+    assert "lse in int8" in why_unsupported(TILE, replace(problem_of("dense:n=8", INT8), lse=True))
     assert "up to 256" in TILE.unsupported(problem_of("dense:n=8", d=257))
 
 
