@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from attnbench import Mask, Problem
 from attnbench.kernels.cuda.kernels import HOPPER, ROWS, TILE
@@ -14,7 +16,7 @@ from attnbench.kernels.protocol import why_unsupported
 from attnbench.problem.dtypes import BF16, FP16, FP32, FP64
 from attnbench.problem.problem import Bias, EdgeBias
 from tests.kernels.cuda.reference import to_host
-from tests.kernels.reference import assert_right, converted, fill_forward_results, make_tensors
+from tests.kernels.reference import assert_right, converted, fill_forward_results, make_tensors, problems
 
 TERMS = {"alibi": True, "softcap": 1.5, "sinks": True}
 BACKWARD = {"backward": True}
@@ -141,6 +143,19 @@ def test_nan_stays_within_the_mask(gpu, kernel, features, name, value):
         fill_forward_results(problem, tensors)
     _, tensors = run(gpu, kernel, problem, tensors)
     assert np.isfinite(to_host(tensors.grad_k if problem.backward else tensors.out)[:, :, :25]).all()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "features"),
+    [
+        (TILE, "fp16", ["item_masks", "backward"]),
+        (ROWS, "fp32", ["item_masks", "edge_bias", "backward", "term_gradients"]),
+    ],
+)
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_any_masks_padding_and_groups(gpu, kernel, dtype, features, data):
+    run(gpu, kernel, data.draw(problems(features, [dtype], [(16, 16)])), **{"piece": 7} if kernel is ROWS else {})
 
 
 def test_a_spoiled_piece_of_a_cut_row_is_redone(gpu):
