@@ -13,6 +13,8 @@ from attnbench.results.record import Result
 
 _PAIRS_A_ROUND = 4
 _TURN_SECONDS = 0.03
+# Threads that share a core wait for each other at every barrier, and a whole turn can take a hundred times as long.
+_STALL = 1.5
 
 
 @dataclass
@@ -34,7 +36,7 @@ def time_in_turns(
 ) -> list[Match]:
     """Each case names both kernels. A round has fresh processes: one can be a few percent faster than the next."""
     with Runner(patience=0) as runner:
-        matches = unsettled = [match for case in cases for match in _matches(runner, case, old, new)]
+        matches = unsettled = [match for case in dict.fromkeys(cases) for match in _matches(runner, case, old, new)]
         for number in range(most_rounds):
             for match in unsettled:
                 with about(f"round {number + 1}, {match.case.mask_label}"):
@@ -66,8 +68,10 @@ def _play_round(runner: Runner, match: Match, first: int) -> None:
             match.turns[side].extend(result for result, _ in runner.results(match.case, [match.entries[side]]))
         if not match.both_passed:
             return
-    olds, news = (map(_turn_ms, side[-_PAIRS_A_ROUND:]) for side in match.turns)
-    match.ratios.append(median(new / old for old, new in zip(olds, news, strict=True)))
+    olds, news = (list(map(_turn_ms, side[-_PAIRS_A_ROUND:])) for side in match.turns)
+    pairs = zip(olds, news, strict=True)
+    unstalled = [new / old for old, new in pairs if old < _STALL * min(olds) and new < _STALL * min(news)]
+    match.ratios.append(median(unstalled) if unstalled else min(news) / min(olds))
 
 
 def _turn_ms(turn: Result) -> float:

@@ -99,9 +99,9 @@ def _in_turns(
     cases = load_cases(config, axes_of(options | {"kernel": [old, new]}) | {"baseline": [None]})
     with showing_progress():
         matches = time_in_turns(cases, old, new, rounds, lambda one: judge_rounds(one.ratios, threshold) != "too noisy")
-    last_turns = [match.turns[1][-1] for match in matches]
-    if all(turn["status"] == "skipped" for match in matches for turn in (match.turns[0][-1], match.turns[1][-1])):
-        raise InputError(f"neither kernel could run: {last_turns[0]['reason'] if matches else 'every mask is empty'}")
+    news = [match.turns[1][-1] for match in matches]
+    if all(turn["status"] == "skipped" for turn in news):
+        raise InputError(f"{new} could run on no case: {news[0]['reason'] if news else 'every mask is empty'}")
     return compare_turns([(match.turns, match.ratios) for match in matches], threshold)
 
 

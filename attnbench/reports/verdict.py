@@ -37,12 +37,17 @@ def estimate(processes: Sequence[Sequence[float]]) -> Estimate:
 
 
 def mean_ratio(ratios: Sequence[float]) -> Estimate:
-    """The geometric mean of two or more independent ratios, with its 95% confidence interval."""
+    """The geometric mean of independent ratios, with its 95% confidence interval.
+
+    The highest and lowest fifths are dropped, and the interval is Tukey and McLaughlin's for such a trimmed mean.
+    """
     from scipy.special import stdtrit
 
-    logs = np.log(ratios)
-    reach = stdtrit(len(logs) - 1, 0.975) * logs.std(ddof=1) / math.sqrt(len(logs))
-    return Estimate(*(math.exp(logs.mean() + offset) for offset in (0, -reach, reach)))
+    logs, outer = np.sort(np.log(ratios)), len(ratios) // 5
+    kept = logs[outer : len(logs) - outer]
+    error = logs.clip(kept[0], kept[-1]).std(ddof=1) * math.sqrt(len(logs)) / len(kept)
+    reach = stdtrit(len(kept) - 1, 0.975) * error
+    return Estimate(*(math.exp(kept.mean() + offset) for offset in (0, -reach, reach)))
 
 
 def judge(ratio: Estimate, threshold: float, processes: int) -> Verdict:
