@@ -54,6 +54,7 @@ def measure_error(
 ) -> Accuracy:
     """Compare one of a kernel's outputs, a whole array of the device, with gold."""
     xp, stored = device.xp, _checked_part(out, expected, rows, device)
+    out_scale = out_scale if out.dtype == np.int8 else 1.0
     wanted, sizes = expected.values.reshape(stored.shape), expected.sizes.ravel()
     step = max(1, ROOM[device.backend] // 4 // stored.shape[1])
 

@@ -150,3 +150,19 @@ def test_stages_and_memory_are_measured_apart_from_the_timing():
     assert plain["stages_ms"] is None
     if marked["peak_bytes"] is not None:
         assert plain["peak_bytes"] < 4e6 < 19e6 < marked["peak_bytes"] < 30e6
+
+
+def test_int8s_output_scale_is_not_applied_to_the_lse():
+    class WithLse(Plain):
+        features = ("lse",)
+
+        def prepare(self, problem, tensors):
+            def call():
+                plain.call()
+                arrays = {name: getattr(tensors, name) * getattr(tensors.scales, name) for name in "qkv"}
+                tensors.lse[...] = with_terms(problem, arrays)[1]
+
+            plain = super().prepare(problem, tensors)
+            return plain._replace(call=call)
+
+    assert run(WithLse(), dtype="int8", return_lse=True)["status"] == "ok"
