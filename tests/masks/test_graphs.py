@@ -47,6 +47,7 @@ PAIRS = {
     "targets first": listed("{b},{a}", "Target,Source\n"),
     "pandas": listed("{i},{a},{b}", ",u,v\n"),
     "ids far apart": listed("{a}000000000 {b}000000000"),
+    "ids of 62 bits": listed("{a}00000000000000000 {b}00000000000000000"),
     "ids beyond 64 bits": listed("1000000000000000000{a} 1000000000000000000{b}"),
 }
 WEIGHTED = {

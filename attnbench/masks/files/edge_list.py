@@ -28,7 +28,7 @@ _HEADINGS = {
     "value": re.compile(r"(edge)?(weight|value)s?"),
 }
 _ROW_NUMBER_HEADINGS = ("", "unnamed: 0", "index", "edge_id", "eid")  # R and pandas write the first three
-_BYTES_AN_EDGE = 48  # beyond what has been read
+_BYTES_AN_EDGE = 64  # beyond what has been read
 
 
 class _Layout(NamedTuple):
@@ -140,8 +140,10 @@ def _parse(layout: _Layout, reading: Reading, chunk: Chunk) -> _Edges:
         return _parse_by_line(layout, reading, chunk)
     listed = only_words(chunk.content, words[layout.source] | words[layout.target])
     ids = np.fromstring(listed, np.int64, sep=" ").reshape(-1, 2)[:, :: 1 if layout.source < layout.target else -1]
-    if ids.max() == np.iinfo(np.int64).max:  # as any longer number comes out
+    if (highest := ids.max()) == np.iinfo(np.int64).max:  # as any longer number comes out
         return _parse_by_line(layout, reading, chunk)
+    if highest < 2**31:
+        ids = ids.astype(np.int32, order="F")
     if layout.value is None or not needs_values:
         return _Edges(ids, np.ones(len(ids), bool))
 
@@ -185,12 +187,28 @@ def _numbered(
                 )
         return shape, parts
     if highest > 8 * sum(map(len, parts)):
-        distinct, indices = np.unique(np.concatenate(parts).ravel(), return_inverse=True)
-        return (len(distinct),) * 2, [indices.reshape(-1, 2)]
+        ranks = _ranks(np.concatenate([part[:, end] for end in (0, 1) for part in parts]), highest)
+        return (int(ranks.max()) + 1,) * 2, [ranks.reshape(2, -1).T]
     used = np.zeros(highest + 1, bool)
     for part in parts:
-        used[part] = True
+        used[part.T] = True
     if (nodes := int(np.count_nonzero(used))) == len(used):
         return (nodes, nodes), parts
     index_of = np.cumsum(used, dtype=np.int32) - 1
-    return (nodes, nodes), [index_of.take(part) for part in parts]
+    return (nodes, nodes), [index_of.take(part.T).T for part in parts]
+
+
+def _ranks(ids: NDArray[Any], highest: int) -> NDArray[Any]:
+    """For each id, the number of distinct lower ones."""
+    place_bits = len(ids).bit_length()
+    if highest >> (63 - place_bits):
+        return np.unique(ids, return_inverse=True)[1]
+    # Sorting each id with its place in the low bits is several times as fast as the argsort that `unique` does.
+    packed = np.left_shift(ids, place_bits, dtype=np.int64)
+    packed += np.arange(len(ids))
+    packed.sort()
+    places = packed & (1 << place_bits) - 1
+    packed >>= place_bits
+    ranks = np.zeros(len(ids), np.int32)
+    ranks[places[1:]] = np.cumsum(packed[1:] != packed[:-1], dtype=np.int32)
+    return ranks
