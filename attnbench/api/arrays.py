@@ -1,5 +1,6 @@
 """The caller's arrays: checking Q, K and V, making outputs, and copying what a kernel cannot read in place."""
 
+import math
 import sys
 from types import ModuleType
 from typing import Any
@@ -38,18 +39,18 @@ def unexpanded(x: Any) -> Any:
     return x[tuple(slice(None if stride else 1) for stride in x.strides)] if 0 in x.strides else x
 
 
-def empty(library: ModuleType, shape: tuple[int, ...], dtype: Any) -> Any:
-    if library is np and len(shape) == 4 and shape[0] * shape[1] * shape[2] * shape[3] > _WORTH_ALIGNING:
+def _empty(library: ModuleType, shape: tuple[int, ...], dtype: Any) -> Any:
+    if library is np and math.prod(shape) > _WORTH_ALIGNING:
         return aligned_empty(shape, dtype)
     return library.empty(shape, dtype)
 
 
-def empty_like_layout(library: ModuleType, shape: tuple[int, ...], model: Any) -> Any:
-    """With tokens outside heads if `model` has them so: a model that joins its heads next then copies nothing."""
+def output(library: ModuleType, shape: tuple[int, ...], model: Any, keep_layout: bool) -> Any:
+    """To keep the layout is to put tokens outside heads if `model` does. Joining the heads then copies nothing."""
     batch, heads, length, channels = shape
-    if length > 1 and model.strides[1] < model.strides[2]:
-        return empty(library, (batch, length, heads, channels), model.dtype).swapaxes(1, 2)
-    return empty(library, shape, model.dtype)
+    if keep_layout and length > 1 and model.strides[1] < model.strides[2]:
+        return _empty(library, (batch, length, heads, channels), model.dtype).swapaxes(1, 2)
+    return _empty(library, shape, model.dtype)
 
 
 def readable(library: ModuleType, x: Any, dtype: Any, copies: Copies, contiguous: bool = False) -> Any:
@@ -57,5 +58,5 @@ def readable(library: ModuleType, x: Any, dtype: Any, copies: Copies, contiguous
     in_order = x.flags.c_contiguous if contiguous else x.strides[-1] == x.itemsize or x.shape[-1] == 1
     if in_order and x.dtype == dtype:
         return x
-    copies.append((copy := empty(library, x.shape, dtype), x))
+    copies.append((copy := _empty(library, x.shape, dtype), x))
     return copy

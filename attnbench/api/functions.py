@@ -6,7 +6,9 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from attnbench.api.arrays import is_tensor
-from attnbench.api.request import Gradients, Request
+from attnbench.api.backward import Gradients, gradients
+from attnbench.api.forward import bind_forward
+from attnbench.api.request import Request
 from attnbench.kernels.registry import KernelSpec
 
 
@@ -55,8 +57,8 @@ def attention(
     if type(q) is not np.ndarray and is_tensor(q):
         from attnbench.pytorch.autograd import tensor_attention
 
-        return tensor_attention(**_named(q, k, v, mask, causal, key_padding, scale, kernel), **options)
-    return Request(q, k, v, mask, causal, key_padding, scale, kernel, **options).forward()()
+        return tensor_attention(_named(q, k, v, mask, causal, key_padding, scale, kernel) | options)
+    return bind_forward(Request(q, k, v, mask, causal, key_padding, scale, kernel, **options))()
 
 
 def prepare(
@@ -79,7 +81,7 @@ def prepare(
         from attnbench.pytorch.tensors import tensor_prepare
 
         return tensor_prepare(_named(q, k, v, mask, causal, key_padding, scale, kernel) | options)
-    return Request(q, k, v, mask, causal, key_padding, scale, kernel, **options).forward(once=False)
+    return bind_forward(Request(q, k, v, mask, causal, key_padding, scale, kernel, **options), once=False)
 
 
 def attention_backward(
@@ -109,7 +111,7 @@ def attention_backward(
         arguments = _named(q, k, v, mask, causal, key_padding, scale, kernel) | options
         return tensor_backward(arguments, grad, out, lse, term_gradients)
     request = Request(q, k, v, mask, causal, key_padding, scale, kernel, **options)
-    return request.backward(grad, out, lse, term_gradients)
+    return gradients(request, grad, out, lse, term_gradients)
 
 
 def _named(*arguments: Any) -> dict[str, Any]:

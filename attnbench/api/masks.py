@@ -20,7 +20,7 @@ Scores = tuple[int, int, int, int]  # (batch, heads, m, n)
 class Loaded(NamedTuple):
     """A caller's mask, before causal. It may be given as `mask` again, which spares the backward pass reading it."""
 
-    masks: HeadMasks
+    given: HeadMasks
     padding: NDArray[np.bool_] | None = None  # (batch, n), if that is all that told the batch items' masks apart
 
 

@@ -8,12 +8,20 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
-from attnbench.api.request import Gradients
+from attnbench.api.backward import Gradients
+from attnbench.api.forward import bind_forward
 from attnbench.errors import InputError
-from attnbench.pytorch.tensors import Arguments, as_tensors, beside_pytorch, request_for, tensor_backward
+from attnbench.pytorch.tensors import (
+    Arguments,
+    as_tensors,
+    beside_pytorch,
+    request_for,
+    tensor_backward,
+    tensor_forward,
+)
 
 
-def tensor_attention(**arguments: Any) -> Any:
+def tensor_attention(arguments: Arguments) -> Any:
     if torch._C._is_any_autocast_enabled():
         arguments.update({name: autocast(arguments[name]) for name in "qkv"})
     if torch.compiler.is_compiling():
@@ -37,8 +45,7 @@ def eager_attention(arguments: Arguments) -> Any:
     if (torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())) or forward_ad._current_level >= 0:
         out, lse = _Attention.apply(arguments, *tensors.values())
         return (out, lse) if arguments.get("return_lse") else out
-    with beside_pytorch(arguments):
-        return as_tensors(request_for(arguments).forward(keep_layout=True)())
+    return tensor_forward(arguments)
 
 
 class _Attention(torch.autograd.Function):
@@ -53,7 +60,7 @@ class _Attention(torch.autograd.Function):
                 ctx.settings["mask"] = request.masks()
             if "key_padding" in ctx.settings:
                 ctx.settings["key_padding"] = request.padding
-            out, lse = as_tensors(request.forward(keep_layout=True)())
+            out, lse = as_tensors(bind_forward(request, keep_layout=True)())
         ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)
         return out, lse

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from attnbench.api.request import Gradients
+from attnbench.api.backward import Gradients
 from attnbench.masks.mask import Mask
 from attnbench.pytorch.autograd import eager_attention, input_gradients
-from attnbench.pytorch.tensors import Arguments, as_tensors, beside_pytorch, request_for, tensor_backward
+from attnbench.pytorch.tensors import Arguments, tensor_backward, tensor_forward
 
 _masks: dict[str, Mask] = {}  # of compiled graphs, which may run at any time
 _between_graphs = torch.compiler.disable(eager_attention)
@@ -61,8 +61,7 @@ def _decode(tensors: list[Tensor], encoded: str) -> Arguments:
 def _attention(tensors: list[Tensor], encoded: str) -> tuple[Tensor, Tensor]:
     """The output, and the lse or else an empty tensor."""
     arguments = _decode(tensors, encoded)
-    with beside_pytorch(arguments):
-        results = as_tensors(request_for(arguments).forward()())
+    results = tensor_forward(arguments, keep_layout=False)
     return results if arguments["return_lse"] else (results, results.new_empty(0))
 
 

@@ -36,7 +36,7 @@ def scaled_dot_product_attention(
         if (out := plain_attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)) is not None:
             return out
     arguments, shape = translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    out = tensor_attention(**arguments)
+    out = tensor_attention(arguments)
     return out if len(shape) == 4 else out.reshape(shape)
 
 

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.api.request import Gradients, Request
+from attnbench.api.backward import Gradients, gradients
+from attnbench.api.forward import bind_forward
+from attnbench.api.request import Request
 from attnbench.cores import default_threads
 from attnbench.errors import InputError
 from attnbench.kernels.cpu.pool import openmp_parallel
 from attnbench.kernels.torch_arrays import as_array, as_tensor, import_cupy
 
 Arguments = dict[str, Any]  # of `attention`, by name
-
 
 # Looked up through PyTorch's own library, so that it is the runtime which PyTorch uses. LLVM's and Intel's have it too.
 _OPENMP_PARALLEL = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
@@ -48,7 +49,7 @@ def default_tensor_threads() -> int:
 def request_for(arguments: Arguments) -> Request:
     """Call it under `beside_pytorch(arguments)`."""
     device, arrays = arguments["q"].device, dict(arguments)
-    if device.type not in ("cpu", "cuda"):
+    if not (arguments["q"].is_cpu or arguments["q"].is_cuda):
         raise InputError(f"tensors must be on the CPU or a CUDA device, not on {device}")
     for name, x in arguments.items():
         if name in ("k", "v") or (isinstance(x, Tensor) and (name != "mask" or x.layout is torch.strided)):
@@ -74,13 +75,18 @@ def as_tensors(results: Any) -> Any:
     return tuple(map(as_tensor, results)) if type(results) is tuple else as_tensor(results)
 
 
+def tensor_forward(arguments: Arguments, keep_layout: bool = True) -> Any:
+    with beside_pytorch(arguments):
+        return as_tensors(bind_forward(request_for(arguments), keep_layout)())
+
+
 def tensor_prepare(arguments: Arguments) -> Callable[[], Any]:
     with beside_pytorch(arguments):
-        request = request_for(arguments).forward(keep_layout=True, once=False)
+        bound = bind_forward(request_for(arguments), keep_layout=True, once=False)
 
     def call() -> Any:
         with beside_pytorch(arguments):
-            return as_tensors(request())
+            return as_tensors(bound())
 
     return call
 
@@ -97,5 +103,5 @@ def tensor_backward(
     with beside_pytorch(arguments):
         request = request_for(arguments)
         arrays = {name: _checked_array(name, x, q.device) for name, x in given.items()}
-        gradients = request.backward(**arrays, wanted=term_gradients, keep_layout=keep_layout)
-        return Gradients(*(None if x is None else as_tensor(x) for x in gradients))
+        found = gradients(request, **arrays, wanted=term_gradients, keep_layout=keep_layout)
+        return Gradients(*(None if x is None else as_tensor(x) for x in found))

@@ -7,6 +7,7 @@ import pytest
 import scipy.sparse
 
 import attnbench
+from attnbench.cores import THREAD_LIMIT
 from attnbench.stages import record_stages
 from tests.kernels.cpu.formula import TOLERANCE, inputs, worst_error
 
@@ -93,6 +94,90 @@ def test_a_mask_keeps_its_plan_whatever_the_padding():
     assert "plan" not in second
 
 
+class Spy(attnbench.Kernel):
+    """Notes each problem that it plans, and computes nothing."""
+
+    features = ("item_masks",)
+
+    def __init__(self):
+        self.problems = []
+
+    def plan(self, problem):
+        self.problems.append(problem)
+        return lambda tensors: attnbench.Prepared(lambda: None)
+
+
+def test_the_harness_limits_the_default_threads(monkeypatch):
+    monkeypatch.setenv(THREAD_LIMIT, "7")
+    attnbench.attention(X, X, X, kernel=(spy := Spy()))
+    attnbench.attention(X, X, X, kernel=spy, threads=3)
+    assert [problem.threads for problem in spy.problems] == [7, 3]
+
+
+@pytest.mark.parametrize("padded_only", [False, True])
+def test_each_batch_item_has_its_own_mask(padded_only):
+    q, k, v = inputs("fp32", 12, 12, 8, 8, batch=3, heads=2)
+    keep = np.tri(12, dtype=bool) & (np.arange(12) < np.array([12, 5, 9])[:, None, None, None])
+    keep[1, 0, 0, 1] = not padded_only
+    for mask in (keep, keep.tolist()):
+        assert worst_error(attnbench.prepare(q, k, v, mask)(), q, k, v, keep) < 2e-5
+    attnbench.attention(q, k, v, keep, kernel=(spy := Spy()))
+    assert len(spy.problems[0].masks) == (1 if padded_only else 3)
+
+
+def test_plans_are_stored_but_do_not_keep_masks_alive_for_ever():
+    def planned(mask, scale):
+        with record_stages() as stages:
+            attnbench.attention(X, X, X, mask, scale=scale, kernel="numpy-dense")
+        return "plan" in stages
+
+    mask = attnbench.load_mask(np.eye(4, dtype=bool)[::-1])
+    assert [planned(mask, 0.5), planned(mask, 0.5), planned(mask, 0.25)] == [True, False, True]
+    reference = weakref.ref(mask)
+    del mask
+    assert all(planned(None, 1 + scale / 7) for scale in range(64))
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.parametrize("kernel", ["auto", "numpy-dense"])
+@pytest.mark.parametrize(("batch", "m", "n"), [(0, 3, 4), (2, 0, 4), (2, 3, 0), (2, 3, 4)])
+def test_nothing_to_attend_to_gives_zeros(batch, m, n, kernel):
+    q, k, v = inputs("fp32", m, n, 8, 5, batch, heads=2)
+    options = {"mask": scipy.sparse.csr_array((m, n)), "sinks": np.float32([1, 2]), "kernel": kernel}
+    out, lse = attnbench.attention(q, k, v, return_lse=True, **options)
+    assert np.array_equal(out, np.zeros((batch, 2, m, 5)))
+    assert np.array_equal(lse, np.broadcast_to([[1], [2]], (batch, 2, m)))
+    found = attnbench.attention_backward(out + 1, q, k, v, out, lse, **options)
+    assert all(np.array_equal(x, np.zeros_like(of)) for x, of in zip(found[:3], (q, k, v), strict=True))
+    assert found.sinks.tolist() == [0, 0]
+
+
+def test_gradients_have_their_inputs_shapes_and_match_finite_differences():
+    random, keep = np.random.default_rng(0), np.random.default_rng(1).random((4, 6)) < 0.7
+    shapes = {"q": (2, 4, 3), "k": (1, 6, 3), "v": (1, 6, 2), "bias": 6, "edge_bias": keep.sum(), "sinks": 2}
+    given = {name: random.standard_normal(shape) for name, shape in shapes.items()}
+    given["bias"] = np.broadcast_to(given["bias"], (4, 6))
+    options = {"mask": keep, "causal": True, "alibi": True, "softcap": 2, "kernel": "numpy-dense"}
+    (out, lse), grad = attnbench.attention(**given, **options, return_lse=True), random.standard_normal((2, 4, 2))
+    found = attnbench.attention_backward(grad, out=out, lse=lse, **given, **options)
+    for name, x in given.items():
+        step = 1e-6 * random.standard_normal(x.shape)
+        above, below = (attnbench.attention(**given | {name: moved}, **options) for moved in (x + step, x - step))
+        assert getattr(found, name).shape == x.shape
+        assert np.vdot(getattr(found, name), step) == pytest.approx(np.vdot(grad, above - below) / 2, rel=1e-6)
+    fewer = attnbench.attention_backward(grad, out=out, lse=lse, **given, **options, term_gradients=["sinks"])
+    assert [x is None for x in fewer[3:]] == [True, True, False]
+
+
+def test_a_prepared_call_reads_terms_of_another_type_afresh():
+    q, k, v = inputs("fp32", 4, 4, 8, 8)
+    bias = np.zeros((4, 4))
+    call = attnbench.prepare(q, k, v, bias=bias, kernel="numpy-dense")
+    bias[np.triu_indices(4, 1)] = -np.inf
+    assert worst_error(call(), q, k, v, np.tri(4, dtype=bool)) < 2e-5
+
+
 def test_int8_is_calibrated_or_takes_a_scale():
     q, k, v = inputs("int8", 64, 64, 32, 32)
     calibrated = attnbench.attention(q, k, v)
@@ -141,12 +226,28 @@ X = np.zeros((2, 4, 8), np.float32)
         ((X, X, X), {"kernel": "numba-tiles"}, "did you mean numba-tile"),
         ((X, X, X), {"kernel": "torch-cudnn"}, "does not run on NumPy"),
         ((X, X, X), {"kernel_args": {"tile": 16}}, "no tuning value"),
+        ((attnbench.quantise(X),) * 3, {"alibi": True}, "alibi in int8"),
         ((X, X, X), {"out_scale": 1.0}, "int8 only"),
     ],
 )
 def test_bad_arguments_are_named(arrays, options, message):
     with pytest.raises(ValueError, match=message):
         attnbench.attention(*arrays, **options)
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ({"grad": X[0]}, "grad must be float32 of shape .2, 4, 8"),
+        ({"out": X.astype(float)}, "out must be float32"),
+        ({"lse": None}, "lse must be float32 of shape .2, 4.*not NoneType"),
+        ({"term_gradients": ["bias"]}, "if that is given"),
+        (dict.fromkeys("qkv", attnbench.quantise(X)), "int8 has no backward pass"),
+    ],
+)
+def test_bad_arguments_of_the_backward_pass_are_named(changed, message):
+    with pytest.raises(attnbench.InputError, match=message):
+        attnbench.attention_backward(**dict.fromkeys(["grad", "q", "k", "v", "out"], X) | {"lse": X[..., 0]} | changed)
 
 
 def test_a_missing_mask_file_is_not_found():

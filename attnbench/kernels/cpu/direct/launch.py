@@ -83,7 +83,8 @@ def run_launch(launch: Launch, fields: bytes) -> None:
 def bind_directly(
     tensors: Tensors,
     dtype: str,
-    band: tuple[int, int],
+    low: int,
+    high: int,
     keep: NDArray[np.bool_] | None,
     padding: NDArray[np.bool_] | None,
     softcap: float | None,
@@ -100,7 +101,7 @@ def bind_directly(
     if terms and keep is None and padding is None and _may_mask(tensors.bias, dtype):
         keep = tensors.bias
     keeps = None if keep is None else (address_of(keep), keep.shape, (*keep.strides[:3], keep.itemsize))
-    launch, rest = find_launch(dtype, terms, q_shape, v_shape, band[0], band[1], keeps, threads)
+    launch, rest = find_launch(dtype, terms, q_shape, v_shape, low, high, keeps, threads)
     if launch is None:
         return None
     record, record_address = None, 0
