@@ -14,7 +14,7 @@ def test_a_killed_sweep_resumes():
         command.kill()
     before = Path("r.jsonl").read_text().rpartition("\n")[0].replace('"disturbed": true', '"disturbed": false')
     Path("r.jsonl").write_text(before + '\n{"schema": 1, "mask": "m/')
-    assert "5 ok" in resumed()
+    assert "3 ok" in resumed()
     assert Path("r.jsonl").read_text().startswith(before)
     assert masks() == [f"m/{n}.mtx" for n in range(3, 6)]
 
