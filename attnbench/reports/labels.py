@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import takewhile
 
-from attnbench.reports.measurements import Measurement, grouped
+from attnbench.reports.measurements import Measurement
 from attnbench.results.formatting import option_words
 from attnbench.results.speedup import CaseKey
 
 _GAP = "…"
-_SHORTEST = 16
+_SHORTEST = 20  # that a mask's name is cut to, however long the options
 # A word, with the separators before it. Both 0.9 and layer_3 are one word.
 _WORD = re.compile(r"[/_:;,. ]*(?:[^/_:;,. ]|(?<=\d)\.(?=\d)|(?<=[a-zA-Z])_(?=\d))+|[/_:;,. ]+")
 
@@ -26,10 +26,10 @@ class Labels:
         read = {case: result for case, result in results.items() if result["mask_hash"]}
         words = {case: option_words(result) | {"machine": f"on {result['host']}"} for case, result in read.items()}
         for name in ("mask", "inputs"):  # a file that was edited between runs
-            for same_name in grouped(read, lambda case, name=name: read[case][name]).values():  # type: ignore[misc]
-                if len({read[case][f"{name}_hash"] for case in same_name}) > 1:
-                    for case in same_name:
-                        words[case][f"{name}_hash"] = f"#{read[case][f'{name}_hash']:.6}"
+            versions = Counter(file for file, _ in {(r[name], r[f"{name}_hash"]) for r in read.values()})
+            for case, result in read.items():
+                if versions[result[name]] > 1:
+                    words[case][f"{name}_hash"] = f"#{result[f'{name}_hash']:.6}"
         inputs = shortened({result["inputs"] for result in read.values()}, width // 2)
         names = [name for name in dict.fromkeys(name for own in words.values() for name in own) if name not in without]
         varying = [name for name in names if len({own.get(name) for own in words.values()}) > 1]
@@ -59,24 +59,27 @@ def shortened(names: Collection[str], width: int) -> dict[str, str]:
     words = {name: _WORD.findall(name[start:]) for name in sorted(names)}
     labels = {name: name[start:] for name in words}
     taken = Counter(labels.values())
-    holders: dict[str, dict[str, None]] = {}
+    if all(len(label) <= width for label in labels.values()):
+        return labels
+    in_all = set.intersection(*({*map(_bare, own)} for own in words.values())) if len(names) > 1 else set()
+    holders: dict[str, dict[str, None]] = {}  # for each word, the names that may lose it
     for name, own in words.items():
-        for word in own:
-            holders.setdefault(_bare(word), {})[name] = None
-    any_too_long = max(map(len, labels.values()), default=0) > width
-    dropped: set[str] = set()
-    # The commonest first, and a number only as a last resort.
+        for word in map(_bare, own):
+            if word in in_all or len(labels[name]) > width:
+                holders.setdefault(word, {})[name] = None
+    dropped: dict[str, set[str]] = {name: set() for name in names}
+    # The commonest first, and a word with a number only as a last resort.
     for word, own_names in sorted(holders.items(), key=lambda item: (item[0][-1:].isdigit(), -len(item[1]))):
-        in_all = len(own_names) == len(names) > 1
-        too_long = any_too_long if in_all else any(len(labels[name]) > width for name in own_names)
-        if not too_long or (len(own_names) == 1 and len(names) > 1):
+        is_own = len(own_names) == 1 and len(names) > 1
+        if is_own or (word not in in_all and all(len(labels[name]) <= width for name in own_names)):
             continue
-        changed = {name: _joined(words[name], dropped, word) for name in own_names}
+        changed = {name: _joined(words[name], dropped[name] | {word}) for name in own_names}
         before = Counter(labels[name] for name in changed)
         if len(set(changed.values())) == len(changed) and all(
             label and taken[label] == before[label] for label in changed.values()
         ):
-            dropped.add(word)
+            for name in changed:
+                dropped[name].add(word)
             taken.subtract(before)
             taken.update(changed.values())
             labels |= changed
@@ -87,11 +90,11 @@ def _bare(word: str) -> str:
     return word.lstrip("/_:;,. ")
 
 
-def _joined(words: list[str], dropped: set[str], also: str) -> str:
+def _joined(words: list[str], dropped: set[str]) -> str:
     """A gap stands for each run of dropped words between two others."""
     text, gap = "", False
     for word in words:
-        if (bare := _bare(word)) in dropped or bare == also:
+        if (bare := _bare(word)) in dropped:
             gap = True
         else:
             text += (_GAP + bare if text else bare) if gap else word

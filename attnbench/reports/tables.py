@@ -56,20 +56,20 @@ METRICS = {
 
 def report_blocks(summary: Summary, shown: Sequence[str], with_times: bool = True) -> list[Block]:
     """The tables that `--show` names, or else the usual ones."""
-    whole = {"summary": standings_table, "types": types_table, "stages": _stages_table}
-    tables = [whole[name](summary) if name in whole else metric_table(summary, name) for name in shown]
+    whole = {"summary": _standings_table, "types": _types_table, "stages": _stages_table}
+    tables = [whole[name](summary) if name in whole else _metric_table(summary, name) for name in shown]
     for name, table in zip(shown, tables, strict=True):
         if not table.rows:
             raise InputError(f"--show {name}: these results have nothing of the kind")
     if not shown:
-        tables = [metric_table(summary, "time", means=False)] if with_times else []
-        tables.append(standings_table(summary))
+        tables = [_metric_table(summary, "time", means=False)] if with_times else []
+        tables.append(_standings_table(summary))
         if len({one.case.dtype for one in summary.timed}) > 1 or any(one.result["cosine"] for one in summary.timed):
-            tables.append(types_table(summary))
-    return [heading(summary), *tables, _failures_table(summary), notes(summary)]
+            tables.append(_types_table(summary))
+    return [_heading(summary), *tables, _failures_table(summary), _notes(summary)]
 
 
-def heading(summary: Summary) -> list[str]:
+def _heading(summary: Summary) -> list[str]:
     kernels = {one.kernel for one in summary.measurements} - {""}
     outcomes = tally(outcome(one.result) for one in summary.measurements)
     lines = [f"{counted(len(summary.by_case), 'case')}, {counted(len(kernels), 'kernel')}: {outcomes}"]
@@ -99,7 +99,7 @@ def _baseline_words(summary: Summary) -> str:
     return f"{summary.baseline_words} ({stand_ins})" if stand_ins else summary.baseline_words
 
 
-def metric_table(summary: Summary, name: str, means: bool = True) -> Table:
+def _metric_table(summary: Summary, name: str, means: bool = True) -> Table:
     """A row for each case and a column for each kernel, with another for its tuning where the best was chosen."""
     metric = METRICS[name]
     tuned = {one.kernel for one in summary.measurements if summary.best_tuning and one.result["kernel_arg"]}
@@ -122,7 +122,7 @@ def metric_table(summary: Summary, name: str, means: bool = True) -> Table:
         return metric.value(summary, one) if one.status == "ok" else None
 
     values = {case: {kernel: value(one) for kernel, one in own.items()} for case, own in summary.by_case.items()}
-    rows = [row(summary.labels[case], values[case], own) for case, own in summary.by_case.items()]
+    rows = [row(summary.labels[case], values[case], own) for case, own in summary.by_case.items() if any(own)]
     if means and name != "break-even":
         for contest in summary.contests:
             if len(contest.shared_cases) > 1:
@@ -161,7 +161,7 @@ def _stages_table(summary: Summary) -> Table:
     return stages_table(["case", "kernel"], named, "Time in each stage, in ms.")
 
 
-def standings_table(summary: Summary) -> Table:
+def _standings_table(summary: Summary) -> Table:
     counts: dict[str, Callable[[Measurement], bool]] = {
         "ok": lambda one: one.status == "ok",
         "failed": lambda one: one.failed,
@@ -203,7 +203,7 @@ def _standings_caption(summary: Summary) -> str:
     return f"{caption}."
 
 
-def types_table(summary: Summary) -> Table:
+def _types_table(summary: Summary) -> Table:
     """Each kernel's types side by side, over the problems that it passed in all of them."""
     first_type = summary.timed[0].case.dtype if summary.timed else ""
     modes = {one.result["mode"] for one in summary.timed}
@@ -235,11 +235,11 @@ def types_table(summary: Summary) -> Table:
 def _failures_table(summary: Summary) -> Table:
     """Wrong or crashed kernels, in any tuning, and masks that could not be read."""
     failed = (one for one in summary.chosen if one.failed or not one.result["mask_hash"])
-    rows = [[summary.labels[one.case], one.kernel, f"{one.status}: {one.result['reason']}"] for one in failed]
-    return Table(["case", "kernel", "no result"], rows, range(0), "Failures.")
+    rows = dict.fromkeys((summary.labels[x.case], x.kernel, f"{x.status}: {x.result['reason']}") for x in failed)
+    return Table(["case", "kernel", "no result"], list(rows), range(0), "Failures.")
 
 
-def notes(summary: Summary) -> list[str]:
+def _notes(summary: Summary) -> list[str]:
     lines = mark_notes(one.result for one in summary.measurements)
     if len({(one.case, one.ms) for one in summary.winners}) > len({one.case for one in summary.winners}):
         lines.append("auto and the kernel that it chose win together.")

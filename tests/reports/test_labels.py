@@ -23,6 +23,12 @@ def test_long_names_keep_what_tells_them_apart():
         ]
 
 
+def test_a_short_name_stays_whole_beside_a_long_one():
+    assert (
+        shortened(["causal:n=64", "causal:n=64; window:n=64,radius=4", "dense:n=8"], 20)["causal:n=64"] == "causal:n=64"
+    )
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.sets(st.text("ab1./_:", min_size=1, max_size=12), max_size=6), st.integers(1, 8))
 def test_names_stay_distinct(names, width):

@@ -26,7 +26,7 @@ _COLOURS = ("#1f5fbf", "#e07b00", "#139a6b", "#c8378b", "#7a52c7", "#4db3e6", "#
 PANEL_OPTIONS = ("mode", "dtype", "d", "threads", "label")
 
 _INCHES = {1: 3.3, 2: 7.0}  # one and two columns of an ACM or IEEE page
-_MARKERS = {"o": 1.0, "s": 0.88, "D": 0.8, "^": 1.1, "v": 1.1, "P": 1.1, "X": 1.1}  # with sizes that look equal
+_MARKERS = {"o": 1.0, "s": 0.88, "D": 0.8, "^": 1.1, "P": 1.1, "v": 1.1, "X": 1.1}  # with sizes that look equal
 _MOST_PANELS, _MOST_KERNELS = 12, 16
 _LONG_NAME = 20
 _STYLE: Any = {
@@ -85,7 +85,7 @@ class Canvas:
         self.summary, self.columns, self.inches = summary, columns, _INCHES[columns]
         with_time = {one.kernel for one in summary.timed}
         self.kernels = [kernel for kernel in summary.kernels if kernel in with_time][:_MOST_KERNELS]
-        self.timed = [one for one in summary.timed if one.kernel in self.kernels and one.result["gflops"]]
+        self.timed = [one for one in summary.timed if one.kernel in self.kernels and one.result["gbps"]]
         self.label_width = 24 if columns == 1 else 40
         self.labels = Labels(self.timed, self.label_width, without=PANEL_OPTIONS)
         self.kernel_names = _kernel_names(self.kernels)
@@ -182,7 +182,7 @@ class Sheet(NamedTuple):
     def annotate(self, x_label: str, y_label: str, keys: Mapping[str, Artist], *remarks: str) -> None:
         """Add the axes' labels, a legend above and a footnote below, and lay the figure out."""
         figure, width = self.figure, self.figure.get_figwidth()
-        if self.across > 1:
+        if self.across > 1 or width == _INCHES[1]:
             self.body.supxlabel(fitted(x_label, 0.85 * width))
         else:
             self.panels[-1][0].set_xlabel(fitted(x_label, 0.6 * width))

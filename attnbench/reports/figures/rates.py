@@ -17,6 +17,7 @@ QUANTITIES = SPARSITY, LENGTH, HEAD_SIZE
 _MOST_SERIES_PANELS = 12
 # A panel with more cases, in all or for each x, shows groups of them.
 _MOST_CASES, _MOST_CASES_AT_ONE_X, _GROUPS = 24, 2, 10
+_LINE_GAP_POINTS = 1.5
 _SAME_X = 0.02  # values this near count as one
 
 
@@ -48,9 +49,7 @@ def speed_against(canvas: Canvas, quantity: Quantity) -> Plot | None:
     points = [_points(own, quantity.of, series) for _, own in sheet.panels]
     places, first = [point.x for own in points for point in own], sheet.first
     if quantity is SPARSITY:
-        drawing.log_axis(
-            first.xaxis, places, _inches(canvas, sheet), lambda x: f"{100 - 100 * x:.8g}%" if x <= 1 else ""
-        )
+        drawing.log_axis(first.xaxis, places, _inches(canvas, sheet), _sparsity_text)
         first.invert_xaxis()
     else:
         drawing.log_axis(first.xaxis, places, _inches(canvas, sheet))
@@ -84,9 +83,12 @@ def roofline(canvas: Canvas, known: list[Peaks]) -> Plot | None:
     if not all(roofs):
         caption += " A missing roof needs `attnbench machine --threads N` on that machine."
     drawing.log_axis(sheet.first.xaxis, places, _inches(canvas, sheet))
-    return Plot(
-        "roofline", caption + _draw(canvas, sheet, points, "arithmetic intensity (flop/byte)", heights), sheet.figure
-    )
+    caption += _draw(canvas, sheet, points, "arithmetic intensity (flop/byte)", heights)
+    return Plot("roofline", caption, sheet.figure)
+
+
+def _sparsity_text(density: float) -> str:
+    return f"{100 - 100 * density:.8g}%" if density <= 1 else ""
 
 
 def _varies(own: list[Measurement], place: Place) -> bool:
@@ -137,6 +139,9 @@ def _draw(canvas: Canvas, sheet: Sheet, points: list[list[_Point]], label: str, 
     for (axes, _), own in zip(sheet.panels, points, strict=True):
         own.sort(key=lambda point: (canvas.kernels.index(point.kernel), point.x))
         places = drawing.in_points(axes, [(point.x, point.gflops.value) for point in own])
+        if in_groups:  # their long lines must not hide each other either
+            ranks = np.array([canvas.kernels.index(point.kernel) for point in own])
+            places[:, 0] += _LINE_GAP_POINTS * (ranks - ranks.mean())
         places[:, 0] += drawing.moves_apart(places, (1, 0))
         xs = axes.transData.inverted().transform(places * sheet.figure.dpi / 72)[:, 0]
         moved = [point._replace(x=x) for point, x in zip(own, xs, strict=True)]

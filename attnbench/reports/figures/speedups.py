@@ -43,7 +43,7 @@ def speedups(canvas: Canvas) -> Plot | None:
     for title, own in list(panels.items()):
         others = {base.case.dtype for one in own if (base := summary.baseline(one))} - {own[0].case.dtype}
         panels[f"{title} (over {', '.join(sorted(others))})".strip() if others else title] = panels.pop(title)
-    most_across = 4 if canvas.columns == 2 else 2 if len(panels) > 2 else 1
+    most_across = 4 if canvas.columns == 2 else 2 if len(panels) > 3 else 1
     if len(rows) * canvas.grid(panels, most_across)[0] > _MOST_ROWS:
         return _boxes(canvas, panels, ratios, label, most_across)
     return _rows(canvas, panels, rows, label, most_across)
