@@ -71,6 +71,10 @@ class Arithmetic:
         return 4 // self.stored_bytes if has_dot else 1
 
     @property
+    def is_widened(self) -> bool:
+        return self.stored_bytes < 4 and self.pack == 1
+
+    @property
     def word(self) -> ir.Type:
         return I32 if self.pack > 1 else self.real
 

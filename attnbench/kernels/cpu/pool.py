@@ -36,6 +36,7 @@ _BOARD_SIZE = 48
 _IDLE_SPINS = 1500  # about half a millisecond: bridges calls in a loop, and is over before the next kernel is timed
 _SPELL_NANOSECONDS = 300_000_000  # a long call returns to Python this often, which is when signals are handled
 _PAGE = 4096
+KEPT_BYTES = (8 << 20) + 32 * _PAGE  # before each thread's scratch; see `_Pool.run`
 
 # The address of `GOMP_parallel` in an OpenMP runtime whose threads should take the jobs. Its default team must have
 # as many threads as they ask for.
@@ -141,7 +142,9 @@ def _lead(
     No job is running when this returns, so whatever Python then does, such as raise KeyboardInterrupt, is safe.
     """
     board = numba.carray(pointer(board_address, np.int64), _BOARD_SIZE)  # Numba is slow to take an array from Python
-    board[_SCRATCH], board[_SCRATCH_SIZE], board[_THREADS] = scratch, scratch_size, team
+    board[_SCRATCH], board[_SCRATCH_SIZE], board[_THREADS] = scratch, KEPT_BYTES + scratch_size, team
+    for thread in range(team):
+        pointer(scratch + thread * board[_SCRATCH_SIZE], np.int64)[-1] = 0
     board[_FUNCTION], board[_ARGUMENTS], board[_JOBS], board[_DONE] = function, arguments, jobs, 0
     board[_DEADLINE], board[_JOINED] = _nanoseconds() + _SPELL_NANOSECONDS, 0
     _add(board, _LEFT, left)
@@ -186,9 +189,9 @@ class _Scratch(NamedTuple):
 
 def _new_scratch(threads: int, least_size: int) -> _Scratch:
     size = (least_size // _PAGE + 1) * _PAGE
-    memory = aligned_empty((threads, size), np.uint8, _PAGE)
-    memory[:] = 0  # unused lanes are computed too, and stray subnormals there would be slow
-    return _Scratch(memory.ctypes.data, size, threads, memory)
+    # Pages that are never touched cost nothing. Unused lanes are computed too, and stray subnormals would be slow.
+    memory = np.zeros(threads * (KEPT_BYTES + size) + _PAGE, np.uint8)
+    return _Scratch((memory.ctypes.data + _PAGE & -_PAGE) + KEPT_BYTES, size, threads, memory)
 
 
 class _Pool:
@@ -205,7 +208,8 @@ class _Pool:
     def run(self, function: int, arguments: int, jobs: int, threads: int, scratch_size: int) -> None:
         """Call a compiled job for each index below `jobs`, in rising order.
 
-        Each job has `scratch_size` bytes, in which nothing lasts until the next. Ctrl-C waits for running jobs.
+        Each job has `scratch_size` bytes, in which nothing lasts until the next. The `KEPT_BYTES` before them do last
+        from job to job, and their last word is cleared whenever they may be stale. Ctrl-C waits for running jobs.
         """
         threads, left = threads if threads < jobs else jobs, jobs
         parallel = 0 if threads == 1 or self.forked else openmp_parallel.get()

@@ -25,6 +25,7 @@ from attnbench.kernels.cpu.simd import (
     smaller,
     when,
 )
+from attnbench.kernels.cpu.tile_products import stage_columns
 from attnbench.kernels.cpu.tile_steps import lane_mask
 from attnbench.kernels.cpu.variant import Fields, Variant, as_real, step
 
@@ -122,10 +123,14 @@ class _Tiles:
         self.head.read_rows(item, self._floats(buffers[_LSES]), self._floats(buffers[_DELTAS]))
         self.softmax.open(item)
         for side in _each(self.of_v, self.of_k):
-            steps.stage_columns(variant, side.rows, readable, self._floats(side.columns))
-            steps.stage_rows(variant, side.rows, readable, row_count, self._floats(side.staged_rows))
+            self._stage_rows(side, readable, row_count)
         clear_rows.emit(variant, buffers[_Q_SUMS], self.args.partial_size, row_count, self.args.d)
         return row_count
+
+    def _stage_rows(self, side: _Side, rows: Pointer, count: Value) -> None:
+        matrix, columns = side.rows, self._floats(side.columns)
+        stage_columns(self.variant, lambda lane: matrix.address(rows[lane]), matrix.channels, columns)
+        steps.stage_rows(self.variant, matrix, rows, count, self._floats(side.staged_rows))
 
     def _blocks(self, item: Value) -> Iterator[Value]:
         """A loop that lists each block's keys, without the padded ones, and gives their number, which is even."""

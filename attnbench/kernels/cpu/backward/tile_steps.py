@@ -5,7 +5,6 @@ have channels in the lanes and broadcast P or dS, so that their results are rows
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from llvmlite import ir
 
@@ -17,58 +16,19 @@ from attnbench.kernels.cpu.simd import (
     I32,
     Pointer,
     Value,
-    Variable,
-    broadcast,
     call,
     fma,
     loop,
     select,
     strips,
-    when,
 )
+from attnbench.kernels.cpu.tile_products import UNROLL, Products, multiply_strip, staged_pitch, strip_sizes
 from attnbench.kernels.cpu.variant import Variant
-from attnbench.kernels.cpu.vectors import Part, row_chunks, transpose
-
-
-def _pitch(variant: Variant, channels: Value | int) -> Value | int:
-    """Of staged rows, in words. An odd number of vectors spreads a column over the cache's sets."""
-    return ((channels + variant.width - 1) // variant.width | 1) * variant.width
-
-
-def _strip_sizes(variant: Variant, vectors: int) -> list[int]:
-    """How many rows of `vectors` sums to take at once: as many as the registers hold, then fewer for what is left."""
-    most = min(8, (variant.cpu.registers - vectors - 1) // vectors) // 2 * 2
-    return [most, *(size for size in (4, 2) if size < most)]
+from attnbench.kernels.cpu.vectors import Part, row_chunks
 
 
 def _rows(variant: Variant, matrix: Matrix, indices: Pointer, count: int) -> list[Pointer]:
     return [Pointer(matrix.address(indices[i]), variant.stored) for i in range(count)]
-
-
-class _Products:
-    """Sums that stay in registers: one for each of `size` factors times each of some vectors."""
-
-    def __init__(self, variant: Variant, size: int, vectors: int) -> None:
-        self._variant, self._sums = variant, [[Variable(variant.zeros()) for _ in range(vectors)] for _ in range(size)]
-
-    def add(self, factors: list[Value], vectors: list[Value]) -> None:
-        for row, factor in zip(self._sums, factors, strict=True):
-            everywhere = broadcast(factor, self._variant.width)
-            for total, vector in zip(row, vectors, strict=True):
-                total.value = self._variant.multiply_add(total.value, everywhere, vector)
-
-    def __getitem__(self, factor: int) -> list[Value]:
-        return [total.value for total in self._sums[factor]]
-
-
-def stage_columns(variant: Variant, matrix: Matrix, rows: Pointer, staged: Pointer) -> None:
-    """Transpose the window's rows of Q or of the gradient, so that each is a lane."""
-    width, lanes = variant.width, variant.lanes
-    for lane in loop(0, lanes, width):
-        for (part,) in row_chunks(matrix.channels, width * variant.pack):
-            square = [variant.load_words(row, part) for row in _rows(variant, matrix, rows + lane, width)]
-            for i, column in enumerate(transpose(square)):
-                staged[(part[0] // variant.pack + i) * lanes + lane] = column
 
 
 def _finite_words(variant: Variant, rows: Sequence[Pointer], part: Part) -> Value:
@@ -82,7 +42,7 @@ def _finite_words(variant: Variant, rows: Sequence[Pointer], part: Part) -> Valu
 
 def stage_rows(variant: Variant, matrix: Matrix, rows: Pointer, count: Value, staged: Pointer) -> None:
     """Copy rows that `add_products` will multiply by P or dS."""
-    pitch = _pitch(variant, matrix.channels)
+    pitch = staged_pitch(variant, matrix.channels)
     for parts in row_chunks(matrix.channels, variant.width, (4, 1)):
         for word in loop(0, count // variant.pack):
             sources = _rows(variant, matrix, rows + word * variant.pack, variant.pack)
@@ -90,38 +50,21 @@ def stage_rows(variant: Variant, matrix: Matrix, rows: Pointer, count: Value, st
                 staged[word * pitch + part[0]] = _finite_words(variant, sources, part)
 
 
-def _as_words(variant: Variant, sources: list[Pointer], length: Any, staged: Pointer) -> list[Pointer]:
-    if variant.stored_bytes >= 4:
-        return sources
-    copies = [staged + _pitch(variant, length) * i for i in range(len(sources))]
-    addresses = [Variable(source.address) for source in sources]
-    with when((length & 1 if variant.pack == 2 else length) > 0):
-        for (part,) in row_chunks(length, variant.width * variant.pack):
-            for source, copy in zip(sources, copies, strict=True):
-                copy[part[0] // variant.pack] = variant.load_words(source, part)
-        for address, copy in zip(addresses, copies, strict=True):
-            address.value = copy.address
-    return [Pointer(address.value, variant.word) for address in addresses]
-
-
 def multiply_keys(
     variant: Variant, columns: Pointer, matrix: Matrix, keys: Pointer, count: Value, staged: Pointer, products: Pointer
 ) -> None:
     """`products[key][lane]`: Q against K, or the gradient against V. Fetches a strip of `keys` past `count`."""
-    width, lanes, starts = variant.width, variant.lanes, range(0, variant.lanes, variant.width)
-    for first, size in strips(count, _strip_sizes(variant, len(starts))):
-        rows = _as_words(variant, _rows(variant, matrix, keys + first, size), matrix.channels, staged)
+    width, lanes = variant.width, variant.lanes
+    for first, size in strips(count, strip_sizes(variant, lanes // width)):
         later = _rows(variant, matrix, keys + first + size, size)
         for at in loop(0, matrix.channels, CACHE_LINE // variant.stored_bytes):
             for row in later:
                 row.prefetch(at, level=1)
-        sums = _Products(variant, size, len(starts))
-        for word in loop(0, (matrix.channels + variant.pack - 1) // variant.pack, unroll=2):
-            vectors = [columns.view(variant.word).load(word * lanes + lane, width) for lane in starts]
-            sums.add([row[word] for row in rows], vectors)
+        rows = [matrix.address(keys[first + i]) for i in range(size)]
+        sums = multiply_strip(variant, columns, rows, matrix.channels, staged)
         for i in range(size):
-            for lane, total in zip(starts, sums[i], strict=True):
-                products[(first + i) * lanes + lane] = total
+            for vector, total in enumerate(sums[i]):
+                products[(first + i) * lanes + vector * width] = total
 
 
 def to_bf16(x: Value) -> Value:
@@ -139,15 +82,15 @@ def add_products(
     count: Value,
 ) -> None:
     """`sums[index(i)] += scale * sum(factor(i, j) * staged[j])`. Starting from zero keeps long sums accurate."""
-    width, pitch = variant.width, _pitch(variant, sums.channels)
+    width, pitch = variant.width, staged_pitch(variant, sums.channels)
     for parts in row_chunks(sums.channels, width, (4, 2, 1) if variant.cpu.registers == 32 else (2, 1)):
-        for first, size in strips(count, _strip_sizes(variant, len(parts))):
+        for first, size in strips(count, strip_sizes(variant, len(parts))):
             rows = [Pointer(sums.address(index(first + i)), variant.real) for i in range(size)]
             for row in rows:
                 for at, _ in parts[:: CACHE_LINE // variant.cpu.vector_bytes]:
                     row.prefetch(at, level=1)
-            added = _Products(variant, size, len(parts))
-            for word in loop(0, depth // variant.pack, unroll=2):
+            added = Products(variant, size, len(parts))
+            for word in loop(0, depth // variant.pack, unroll=UNROLL):
                 vectors = [staged.view(variant.word).load(word * pitch + at, width) for at, _ in parts]
                 added.add([factor(first + i, word) for i in range(size)], vectors)
             for i, row in enumerate(rows):

@@ -128,7 +128,7 @@ def choose_launch(fields: tuple[Any, ...], careful: bool) -> Launch | None:
         array("q", [values.get(name, 0) for name in OF_LAUNCH]).tobytes(),
         jobs * key_parts,
         threads,
-        PLAN_BYTES + kernels.scratch_size,
+        kernels.scratch_size,
         sizes["fold"],
         batch * head_count * sizes["partial_count"] * sizes["partial_size"],
         merge,
@@ -162,7 +162,7 @@ def _kernels(variant: Variant, d: int, dv: int, height: int, may_be_scattered: b
     fields, arrays = {"list_lanes": list_lanes}, []
 
     def add(name: str, job: Any, variant: Variant, buffers: list[int]) -> None:
-        arrays.append(np.cumsum([0, *(-(-size // CACHE_LINE) * CACHE_LINE for size in buffers)]))
+        arrays.append(np.cumsum([PLAN_BYTES, *(-(-size // CACHE_LINE) * CACHE_LINE for size in buffers)]))
         fields[f"{name}_function"], fields[f"{name}_buffers"] = (
             compile_job(job, variant).address,
             address_of(arrays[-1]),

@@ -219,9 +219,9 @@ def _run(call: Any, plan: Any, first_unit: int, end_unit: int, scratch: int) -> 
     arguments_at(plan.list_arguments.ctypes.data).streamed = plan.key_count if call.streams else 0
     for unit in range(first_unit, end_unit):
         if plan.tile_bounds[1]:
-            call_job(call.tile_function, plan.tile_arguments.ctypes.data, unit, scratch + PLAN_BYTES)
+            call_job(call.tile_function, plan.tile_arguments.ctypes.data, unit, scratch)
         if plan.list_bounds[1]:
-            call_job(call.list_function, plan.list_arguments.ctypes.data, unit, scratch + PLAN_BYTES)
+            call_job(call.list_function, plan.list_arguments.ctypes.data, unit, scratch)
     plan.tile_bounds[1] = plan.list_bounds[1] = plan.span_count = plan.key_count = 0
 
 
