@@ -17,6 +17,9 @@ from attnbench.problem.dtypes import INT8
 from attnbench.problem.quantise import Quantised, quantise
 from attnbench.problem.tensors import Scales
 
+# Entries times channels for each thread. Beyond it a call takes as long as planning does, and a mask keeps its plans.
+_WORTH_A_PLAN = 3e7
+
 
 def bind_forward(request: Request, keep_layout: bool = False, once: bool = True) -> Callable[[], Any]:
     """A call that is to be made `once` or often. With `keep_layout`, the output's axes lie in memory as q's do."""
@@ -43,7 +46,7 @@ def bind_forward(request: Request, keep_layout: bool = False, once: bool = True)
 
 def _without_a_plan(request: Request) -> Prepared | None:
     """On a CPU, `auto` needs none for a band or an array of booleans."""
-    tensors, padding, softcap, (_, _, m, n) = request.tensors, request.padding, request.softcap, request.scores
+    tensors, padding, softcap, (batch, heads, m, n) = request.tensors, request.padding, request.softcap, request.scores
     if request.kernel != "auto" or request.library is not np or request.tuning or 0 in request.scores:
         return None
     if tensors.edge_bias is not None:
@@ -54,6 +57,8 @@ def _without_a_plan(request: Request) -> Prepared | None:
     if request.mask is not None and (keep := as_booleans(request.mask, request.scores)) is None:
         loaded = request.masks()
         if (band := band_of(loaded.given)) is None:
+            return None
+        if loaded.given.masks[0].nnz * batch * heads * tensors.q.shape[3] > _WORTH_A_PLAN * request.threads:
             return None
         (low, high), padding = band, either(loaded.padding, padding)
     elif keep is not None and (keep.strides[3] != 1 or keep.shape[3] != n):

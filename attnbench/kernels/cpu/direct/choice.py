@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnbench.kernels.cpu.arguments import address_of, fold_bits, plan_fields
-from attnbench.kernels.cpu.costs import row_costs, short_heights, threads_worth_waking, tile_costs
+from attnbench.kernels.cpu.costs import heights, row_costs, short_heights, threads_worth_waking, tile_costs
 from attnbench.kernels.cpu.direct.job import MOST_KEYS, OF_LAUNCH, PLAN_BYTES, direct_job
 from attnbench.kernels.cpu.partials import merge_job, partial_size
 from attnbench.kernels.cpu.rows import row_buffers, row_variant, rows_job
@@ -20,7 +20,10 @@ from attnbench.kernels.plan.groups import FEW_ROWS
 
 _JOBS_PER_THREAD = 24
 _LEAST_JOB, _LEAST_KEY_PART, _LONGEST_JOB = 8_000, 200_000, 20_000_000  # cycles
-_ROWS_A_JOB = 256  # with booleans to read: enough to reuse a head's keys, and then more heads share the reading
+_MANY = 256  # rows, or keys in a row
+_LEAST_ROWS_A_JOB = (
+    128  # where heads can be cut instead: enough to use a head's keys several times while they are cached
+)
 # A search for a better order of rows runs on one thread. It pays only if the call takes several times as long.
 _WORTH_A_SEARCH, _SEARCH_CYCLES_AN_ENTRY = 100_000_000, 300
 _NARROW_BAND = 48  # keys
@@ -66,27 +69,20 @@ def choose_launch(fields: tuple[Any, ...], careful: bool) -> Launch | None:
     folded = group if m < FEW_ROWS else 1
     rows, head_count = m * folded, heads // folded
     variant = Variant(form.dtype, target(), careful=careful, **dict(form.terms))  # type: ignore[arg-type]
-    height = _height(variant, rows, form.row_keys)
+    height = _height(variant, rows, min(form.row_keys, _MANY) if form.keep_size else form.row_keys)
     kernels = _kernels(variant, d, dv, height, form.keep_size == 1)
 
     blocks, block_keys = -(-rows // height), form.row_keys + (height - 1) // folded
     cycles = int(batch * head_count * blocks * (kernels.block_cycles + kernels.key_cycles * block_keys))
     threads = threads_worth_waking(cycles, form.threads)
-    if form.keep_size == 1 and rows > _ROWS_A_JOB and cycles > _WORTH_A_SEARCH * threads:
+    if form.keep_size == 1 and rows > _MANY and cycles > _WORTH_A_SEARCH * threads:
         heads_a_mask = batch * heads // (form.keep_items * form.keep_heads)
         if heads_a_mask * kernels.key_cycles / height > _SEARCH_CYCLES_AN_ENTRY * threads:
             return None
-    wanted = max(1, min(threads * _JOBS_PER_THREAD * (threads > 1), cycles // _LEAST_JOB), cycles // _LONGEST_JOB)
-    row_parts = -(-rows // _ROWS_A_JOB) if form.keep_heads == 1 else 1
-    if form.keep_size > 1:  # the kernel reads the bias again, and should find it cached
-        row_parts = -(-rows * form.row_keys * form.keep_size // (_SECOND_CACHE // 4))
-    head_parts = head_count if form.keep_heads > 1 else min(head_count, -(-wanted // (batch * row_parts)))
-    row_parts = min(blocks, max(row_parts, -(-wanted // (batch * head_parts))))
-    jobs = batch * head_parts * row_parts
-    key_parts = max(1, min(wanted // (3 * jobs), cycles // (jobs * _LEAST_KEY_PART)))
+    head_parts, row_parts, key_parts = _parts(form, head_count, rows, height, cycles, threads)
     if kernels.list_lanes or form.keep_size:
         key_parts = max(key_parts, -(-block_keys // MOST_KEYS))
-    if key_parts > 1 and rows > _ROWS_A_JOB:
+    if key_parts > 1 and rows > _MANY:
         return None  # the partials would outweigh the output
 
     bytes_read = batch * head_count * block_keys * (d + dv) * variant.stored_bytes
@@ -126,7 +122,7 @@ def choose_launch(fields: tuple[Any, ...], careful: bool) -> Launch | None:
         compile_job(direct_job, variant_for("fp32")).address,
         plan_fields({"heads": arrays["heads"]}, **sizes),
         array("q", [values.get(name, 0) for name in OF_LAUNCH]).tobytes(),
-        jobs * key_parts,
+        batch * head_parts * row_parts * key_parts,
         threads,
         kernels.scratch_size,
         sizes["fold"],
@@ -136,6 +132,27 @@ def choose_launch(fields: tuple[Any, ...], careful: bool) -> Launch | None:
     )
 
 
+def _parts(form: _Form, heads: int, rows: int, height: int, cycles: int, threads: int) -> tuple[int, int, int]:
+    """Into how many parts a batch item's heads, rows and keys are cut. Each job writes its own plan."""
+    batch, blocks = form.q_shape[0], -(-rows // height)
+    jobs = min(threads * _JOBS_PER_THREAD if threads > 1 else 1, cycles // _LEAST_JOB)
+    wanted = -(-max(1, jobs, cycles // _LONGEST_JOB) // batch)
+    if form.keep_heads > 1:
+        head_parts = heads
+    elif form.keep_size or form.row_keys < _MANY:  # the plan costs enough that heads should share it
+        wanted = -(-wanted // 3)
+        head_parts = min(heads, -(-wanted // -(-rows // _LEAST_ROWS_A_JOB)))
+    else:
+        head_parts = min(heads, wanted)
+    row_parts = -(-wanted // head_parts)
+    if form.keep_size > 1:  # the kernel reads the bias again, and should find it cached
+        row_parts = max(row_parts, -(-rows * form.row_keys * form.keep_size // (_SECOND_CACHE // 4)))
+    row_parts = min(row_parts, blocks)
+    parts = head_parts * row_parts
+    key_parts = min(8 * threads, cycles // _LEAST_KEY_PART) // (batch * parts) if threads > 1 and rows <= _MANY else 1
+    return head_parts, row_parts, max(1, key_parts)
+
+
 def _height(variant: Variant, rows: int, row_keys: int) -> int:
     """Only a few heights are ever chosen, since each one's first use is compiled."""
     short = short_heights(variant)
@@ -143,6 +160,8 @@ def _height(variant: Variant, rows: int, row_keys: int) -> int:
         return next(height for height in short if height >= rows)
     if row_keys < _NARROW_BAND < rows:
         return min(4, short[-1])
+    if min(rows, row_keys) >= 4 * _MANY:
+        return heights(variant)[-1]
     return variant.width if rows <= variant.width else 2 * variant.width
 
 
