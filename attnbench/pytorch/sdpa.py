@@ -31,9 +31,9 @@ def scaled_dot_product_attention(
 
     Raises InputError for a call that they cannot do, such as one with dropout.
     """
-    if not (dropout_p or is_compiling()):
-        _require_plain(query, key, value, attn_mask)
-        if (out := plain_attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)) is not None:
+    if not (dropout_p or is_compiling() or _is_transformed()) and _are_plain(query, key, value, attn_mask):
+        out = plain_attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+        if out is not None:
             return out
     arguments, shape = translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     out = tensor_attention(arguments)
@@ -53,8 +53,11 @@ def translate(
     """The arguments of the equal call of `attention`, whose tensors have four axes, and the shape of the result."""
     if dropout_p:
         raise InputError(f"attnbench has no dropout, so dropout_p must be 0, not {dropout_p}")
-    if not is_compiling():
-        _require_plain(query, key, value, attn_mask)
+    is_exporting = is_compiling() and not torch.compiler.is_dynamo_compiling()  # with fake tensors
+    if not (is_exporting or _are_plain(query, key, value, attn_mask)):
+        raise InputError("attnbench takes plain dense tensors, not nested or sparse ones or a subclass of Tensor")
+    if not is_compiling() and _is_transformed():
+        raise InputError("attnbench does not run under torch.jit.trace, torch.func or forward-mode autograd")
     if min(query.ndim, key.ndim, value.ndim) < 2 or not query.is_floating_point():
         raise InputError("query, key and value must be floats with at least two axes")
     leading, kv_heads = _leading_axes(query, key, value, enable_gqa)
@@ -68,6 +71,7 @@ def translate(
     if mask is None or mask.dtype is torch.bool:
         bias = None
     else:
+        # Which rows hold only the type's minimum depends on the triangle too, so the kernel must judge that.
         mask, bias = (None, mask) if is_causal else split_additive(mask)
     if is_causal and n < m:
         triangle = torch.ones(m, n, dtype=torch.bool, device=q.device).tril()
@@ -76,12 +80,15 @@ def translate(
     return arguments, (*leading, m, v.shape[3])
 
 
-def _require_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+def _are_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     for x in (query, key, value) if mask is None else (query, key, value, mask):
         if type(x) not in _PLAIN or x.is_nested or x.layout is not torch.strided:
-            raise InputError(f"attnbench takes plain dense tensors, not a nested or sparse one or a {type(x).__name__}")
-    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        raise InputError("attnbench does not run under torch.jit.trace, torch.func or forward-mode autograd")
+            return False
+    return True
+
+
+def _is_transformed() -> bool:
+    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _leading_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[tuple[int, ...], int]:
