@@ -1,6 +1,6 @@
 """Real models with PyTorch's attention and with attnbench's: `python benchmarks/models.py [NAME ...]`.
 
-Needs PyTorch and Transformers, and downloads four models, about 750 MB, from Hugging Face.
+Needs PyTorch and Transformers 5.27 or later, and downloads four models from Hugging Face.
 """
 
 import statistics
@@ -52,20 +52,24 @@ def smollm_prompt() -> Step:
     return torch.no_grad()(lambda: model(prompt).last_hidden_state)
 
 
-def smollm_generating() -> Step:
-    """16 tokens after a prompt of 128, whose own pass is not timed."""
+def smollm_generating(prompt: int = 128) -> Step:
+    """16 tokens after a prompt, whose own pass is not timed."""
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).requires_grad_(False)
-    prompted = model(torch.randint(1000, 20000, (1, 128)))
-    cache = prompted.past_key_values
+    prompted = model(torch.randint(1000, 20000, (1, prompt)))
+    cache = prompted.cache
 
     def step() -> Tensor:
         logits = prompted.logits
         for _ in range(16):
-            logits = model(logits[:, -1:].argmax(-1), past_key_values=cache).logits
+            logits = model(logits[:, -1:].argmax(-1), cache=cache).logits
         cache.crop(-16)
         return logits
 
     return step
+
+
+def smollm_generating_long() -> Step:
+    return smollm_generating(1024)
 
 
 def t5() -> Step:
@@ -115,7 +119,7 @@ def compare(name: str, step: Step) -> None:
     )
     want, got = (own[-1][0] for own in runs)
     print(
-        f"{name:18} attention {inside:6.1f} -> {our_inside:5.1f} ms ({inside / our_inside:.2f}x), "
+        f"{name:22} attention {inside:6.1f} -> {our_inside:5.1f} ms ({inside / our_inside:.2f}x), "
         f"model {whole:5.0f} -> {our_whole:4.0f} ms ({whole / our_whole:.2f}x), "
         f"relative difference {(got - want).norm() / want.norm():.0e}, {calls.passed_on} calls passed on",
         flush=True,
@@ -125,7 +129,15 @@ def compare(name: str, step: Step) -> None:
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for make in (minilm, minilm_training, smollm_prompt, smollm_generating, t5, whisper_encoder):
+    for make in (
+        minilm,
+        minilm_training,
+        smollm_prompt,
+        smollm_generating,
+        smollm_generating_long,
+        t5,
+        whisper_encoder,
+    ):
         if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
             torch.manual_seed(0)
             compare(make.__name__, make())
