@@ -128,8 +128,7 @@ def compare_turns(matches: Sequence[tuple[Sequence[list[Result]], list[float]]],
     """
     changes = []
     for turns, ratios in matches:
-        calm = ([turn | {"disturbed": False, "noisy": False} for turn in side] for side in turns)
-        old, new = (measurements_of(side)[0] for side in calm)
+        old, new = map(_pooled_turns, turns)
         changes.append(
             _change_of_status(old, new)
             or Change(old, new, judge_rounds(ratios, threshold), mean_ratio(ratios), counted(len(ratios), "round"))
@@ -137,10 +136,17 @@ def compare_turns(matches: Sequence[tuple[Sequence[list[Result]], list[float]]],
     everything = [turn for turns, _ in matches for side in turns for turn in side]
     advice = list(dict.fromkeys(turn["note"] for turn in everything if turn["note"]))
     if disturbed := sum(bool(turn["disturbed"]) for turn in everything):
-        advice.append(f"Other work disturbed {disturbed:,} of {len(everything):,} turns: trust the change, not the ms.")
+        advice.append(f"Other work disturbed {disturbed:,} of {len(everything):,} turns.")
     if any(change.undecided for change in changes):
         advice.append("For a verdict on noisy cases, raise --rounds, --budget or --threshold.")
     return Comparison(changes, f"threshold {threshold * 100:g}%, in turns with {everything[0]['kernel']}", advice)
+
+
+def _pooled_turns(turns: list[Result]) -> Measurement:
+    """The time to show is that of the fastest quarter, which other work touched least. A failure sorts first."""
+    fastest = sorted(turns, key=lambda turn: turn["median_ms"] or 0)[: 1 + len(turns) // 4]
+    shown = fastest if fastest[0]["status"] == "ok" else fastest[:1]
+    return measurements_of([turn | {"disturbed": False, "noisy": False} for turn in shown])[0]
 
 
 def _change_of_status(old: Measurement | None, new: Measurement | None) -> Change | None:
