@@ -58,7 +58,7 @@ _SIZES = [
 ARGUMENTS = np.dtype([(name, "f8" if name in _SCALES else "i8") for name in _OF_CALL + _PLAN_ARRAYS + _SIZES])
 SPOILED = _OF_CALL.index("spoiled")
 arguments_at = record_reader(ARGUMENTS)
-_pack_call = struct.Struct("".join("d" if name in _SCALES else "q" for name in _OF_CALL)).pack
+pack_call = struct.Struct("".join("d" if name in _SCALES else "q" for name in _OF_CALL)).pack
 _read_pointer = ctypes.c_ssize_t.from_address
 LOG2_E = 1 / math.log(2)
 
@@ -71,7 +71,7 @@ def address_of(array: NDArray[Any] | None) -> int:
 def call_fields(tensors: Tensors, padding: int, partials: int, terms: int, scale: float) -> bytes:
     """The start of the block."""
     q, k, v, out, scales = tensors.q, tensors.k, tensors.v, tensors.out, tensors.scales
-    return _pack_call(
+    return pack_call(
         *(0, address_of(q), address_of(k), address_of(v), address_of(out)),
         *(q.strides + k.strides + v.strides + out.strides),
         *(padding, partials, terms, scale * scales.q * scales.k * LOG2_E, scales.v / scales.out),

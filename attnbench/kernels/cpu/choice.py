@@ -5,19 +5,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnbench.kernels.cpu.costs import RowCosts, TileCosts, heights, row_costs, tile_costs
+from attnbench.kernels.cpu.costs import (
+    RowCosts,
+    TileCosts,
+    blocked_if_cheaper,
+    heights,
+    row_costs,
+    short_heights,
+    tile_costs,
+)
 from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.plan.division import divide, loose_entries
-from attnbench.kernels.plan.locality import locality_of
+from attnbench.kernels.plan.locality import Locality, locality_of
 from attnbench.kernels.plan.windows import plan_windows, sample_windows
 from attnbench.masks.mask import Mask
 
 _MIXING_GAIN = 1.15  # a mix has more stages to wait for, so it must promise this much
-_BACKWARD_ENTRY = 1.2
+_BACKWARD_ENTRY = 1.9
 
 
 def choose_rows(mask: Mask, work: Work, height: int | None = None) -> Parts:
-    if height and height > 1:
+    height = height or _best_for_rows(mask, work, math.inf)[1]
+    if height > 1:
         return Parts(plan_windows(mask, height), None)
     return Parts(None, (np.arange(mask.shape[0]), *mask.csr()))
 
@@ -28,45 +37,67 @@ def choose_tiles(mask: Mask, work: Work, height: int | None = None) -> Parts:
 
 
 def choose_best(mask: Mask, work: Work) -> Parts:
-    m = mask.shape[0]
-    by_rows = row_costs(work.variant, work.d, work.dv, locality_of(mask))
     # What tiles leave over is scattered, however local the whole mask is.
-    leftover: RowCosts = max(by_rows, row_costs(work.variant, work.d, work.dv))
-    if work.backward:  # each entry also adds to rows of dK and dV, which leave no room in the first cache
-        by_rows = leftover = leftover._replace(entry=_BACKWARD_ENTRY * leftover.entry)
-    cost_of_rows = by_rows.entry * mask.nnz + by_rows.row * m
-
-    cost, height, mix = cost_of_rows, 0, False
+    leftover = max(_row_costs(work, 1, locality_of(mask)), _row_costs(work, 1, None))
+    may_mix = not work.variant.edge_bias  # which is read in the order of a row's keys, so by one kernel
+    cost, height, mix = _cost_of_rows(mask, work, 1), 0, False
     for tried in heights(work.variant):
         tile = _tile_costs(work, tried)
-        if (tile.key * mask.nnz + tile.window * m) / tried < cost:  # else not even a perfect fill could win
-            sample = sample_windows(mask, tried)
-            mixed = (
-                math.inf
-                if work.variant.edge_bias
-                else _MIXING_GAIN * sample.weights @ divide(sample.windows, *tile, *leftover).costs
-            )
-            options = (_cost_of_tiles(mask, work, tried), tried, False), (float(mixed), tried, True)
-            cost, height, mix = min((cost, height, mix), *options)
-    if not height:
-        return choose_rows(mask, work)
+        if _cost_when_full(mask, tried, *tile) < cost:
+            cost, height, mix = min((cost, height, mix), (_cost_of_tiles(mask, work, tried), tried, False))
+            if may_mix:
+                sample = sample_windows(mask, tried)
+                mixed = _MIXING_GAIN * float(sample.weights @ divide(sample.windows, *tile, *leftover).costs)
+                cost, height, mix = min((cost, height, mix), (mixed, tried, True))
+    cost_of_rows, row_height = _best_for_rows(mask, work, cost)
+    if cost_of_rows <= cost:
+        return choose_rows(mask, work, row_height)
 
     windows = plan_windows(mask, height)
-    # An edge bias is read in the order of a row's keys, so one kernel must have them all.
-    if work.variant.edge_bias:
-        return Parts(windows, None)
-    if not mix and windows.fill > 0.9 * sample_windows(mask, height).fill:  # the sample was right
+    was_sampled_well = windows.fill > 0.9 * sample_windows(mask, height).fill
+    if not may_mix or (was_sampled_well and not mix):
         return Parts(windows, None)
     division = divide(windows, *_tile_costs(work, height), *leftover)
     if _MIXING_GAIN * division.costs.sum() > cost_of_rows:
-        return choose_rows(mask, work)
+        return choose_rows(mask, work, row_height)
     return Parts(division.tiled(windows), loose_entries(windows, division))
+
+
+def _best_for_rows(mask: Mask, work: Work, to_beat: float) -> tuple[float, int]:
+    """The row kernel's lowest cost, and its height. A height is not sampled if it cannot get below `to_beat`."""
+    best = _cost_of_rows(mask, work, 1), 1
+    for height in [] if work.backward else short_heights(work.variant)[1:]:
+        if _cost_when_full(mask, height, *_row_costs(work, height, locality_of(mask))[:2]) < min(best[0], to_beat):
+            best = min(best, (_cost_of_rows(mask, work, height), height))
+    return best
+
+
+def _row_costs(work: Work, height: int, locality: Locality | None) -> RowCosts:
+    variant = replace(work.variant, lanes=height)
+    if work.backward:  # each entry also adds to rows of dK and dV, which leave no room in the first cache
+        costs = max(row_costs(variant, work.d, work.dv, locality), row_costs(variant, work.d, work.dv))
+        return costs._replace(entry=_BACKWARD_ENTRY * costs.entry)
+    variant = blocked_if_cheaper(variant, work.d, work.dv, locality) if locality else variant
+    return row_costs(variant, work.d, work.dv, locality)
 
 
 def _tile_costs(work: Work, height: int) -> TileCosts:
     return tile_costs(replace(work.variant, lanes=height), work.d, work.dv)
 
 
+def _cost_of_rows(mask: Mask, work: Work, height: int) -> float:
+    cost = _cost_when_full if height == 1 else _sampled_cost
+    return cost(mask, height, *_row_costs(work, height, locality_of(mask))[:2])
+
+
 def _cost_of_tiles(mask: Mask, work: Work, height: int) -> float:
-    (windows, weights, _), costs = sample_windows(mask, height), _tile_costs(work, height)
-    return float(costs.key * (weights @ windows.key_counts) + costs.window * -(-mask.shape[0] // height))
+    return _sampled_cost(mask, height, *_tile_costs(work, height))
+
+
+def _cost_when_full(mask: Mask, height: int, key: float, window: float) -> float:
+    return (key * mask.nnz + window * mask.shape[0]) / height
+
+
+def _sampled_cost(mask: Mask, height: int, key: float, window: float) -> float:
+    windows, weights, _ = sample_windows(mask, height)
+    return float(key * (weights @ windows.key_counts) + window * -(-mask.shape[0] // height))

@@ -1,15 +1,19 @@
 """What each kernel costs, in cycles of one core. Only ratios matter: they choose kernels and balance jobs."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
+from attnbench.kernels.cpu.row_batches import BLOCK_BYTES, MOST_BLOCKS, limits_of
+from attnbench.kernels.cpu.simd import CACHE_LINE
 from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.plan.locality import Locality
 
 BACKWARD_TIMES_FORWARD = 2.5  # five products against two
 _LEAST_SHARED = 30_000  # cycles of work for each thread; waking one for less loses time
-_FIRST_CACHE, _FIRST_CACHE_LOAD = 48 << 10, 0.5
-_FURTHER = ((768 << 10, 1.0), (6 << 20, 1.6), (math.inf, 3.0))  # bytes, and the cost of a load from that far
+_FIRST_CACHE = 48 << 10
+_LINE_WAIT = 0.45  # for a line of the second cache
+_FURTHER = ((32 << 10, 0.0), (600 << 10, 1.0), (6 << 20, 2.8), (math.inf, 7.0))  # bytes, and waits for that far
 
 
 class TileCosts(NamedTuple):
@@ -18,8 +22,8 @@ class TileCosts(NamedTuple):
 
 
 class RowCosts(NamedTuple):
-    entry: float
-    row: float
+    entry: float  # each key of a window
+    row: float  # each window
     partial: float  # writing one and merging it
 
 
@@ -37,10 +41,6 @@ def short_heights(variant: Variant) -> list[int]:
     return [height for height in (1, 2, 4, 8) if height < variant.width]
 
 
-def is_worth_blocking(variant: Variant, d: int, dv: int, locality: Locality) -> bool:
-    return False
-
-
 def tile_costs(variant: Variant, d: int, dv: int) -> TileCosts:
     vectors, channels = variant.lanes // variant.width, d + dv
     # Two multiply-adds a cycle. One vector of rows waits for its loads, and four overflow the first-level cache.
@@ -50,11 +50,28 @@ def tile_costs(variant: Variant, d: int, dv: int) -> TileCosts:
 
 
 def row_costs(variant: Variant, d: int, dv: int, locality: Locality | None = None) -> RowCosts:
-    """Without `locality`, keys are taken to come from the second cache."""
-    vectors, key_bytes = -(-d // variant.width) + -(-dv // variant.width), (d + dv) * variant.stored_bytes
-    each = 0.3 + 0.3 * min(variant.stored_bytes, 4)
+    """For a window of `variant.lanes` rows. Without `locality`, keys are taken to come from the second cache."""
+    width, lanes, size = variant.width, variant.lanes, variant.stored_bytes
+    vectors, key_bytes = -(-d // width) + -(-dv // width), (d + dv) * size
+    products = -(-d // (width * variant.pack)) + -(-dv // width)
+    each_row = (0.42 * products + 0.9) * (1.15 if lanes == 8 else 1)  # eight rows are short of registers
+    arithmetic = lanes * each_row + 0.35 * products + 1
+    waiting = _LINE_WAIT * key_bytes / CACHE_LINE / math.sqrt(lanes)  # more rows hide more of it
     if locality:
-        each *= next(cost for most, cost in _FURTHER if locality.nearby_keys * key_bytes <= most)
-        if locality.row_keys * key_bytes <= _FIRST_CACHE:
-            each += locality.repeated * (_FIRST_CACHE_LOAD - each)
-    return RowCosts(entry=6.5 + each * vectors, row=40 + 4 * vectors, partial=50 + 25 * vectors)
+        waiting *= next(cost for most, cost in _FURTHER if locality.nearby_keys * key_bytes <= most)
+        if variant.blocked:
+            limits = limits_of(variant)
+            block_keys = max(BLOCK_BYTES / (max(d, dv) * size), locality.row_keys / locality.density / MOST_BLOCKS)
+            uses = locality.density * min(limits.batch_segments, limits.batch_keys / locality.row_keys)
+            visit = 16 + 3.5 * vectors  # of a row to a block
+            waiting = 0.5 + visit / (locality.density * block_keys) + waiting * min(1, 2 / uses)
+        elif locality.row_keys * key_bytes <= _FIRST_CACHE:
+            waiting *= 1 - locality.repeated
+    return RowCosts(entry=arithmetic + waiting, row=45 + lanes * (20 + 4 * vectors), partial=50 + 25 * vectors)
+
+
+def blocked_if_cheaper(variant: Variant, d: int, dv: int, locality: Locality) -> Variant:
+    """The row kernel's better form for a whole mask."""
+    if variant.lanes > 1 or not locality.density * locality.row_keys:
+        return variant
+    return min(variant, replace(variant, blocked=True), key=lambda form: row_costs(form, d, dv, locality).entry)

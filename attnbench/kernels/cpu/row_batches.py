@@ -7,19 +7,20 @@ cache. That pays where rows share many keys, but too few of them with any one ne
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnbench.kernels.cpu.row_steps import KEY_GROUP, Segment, Walk
+from attnbench.kernels.cpu.row_steps import KEY_GROUP, Matrix, Segment, Walk
 from attnbench.kernels.cpu.simd import (
     I8,
+    I16,
     I32,
     I64,
     Pointer,
     Value,
     Variable,
-    both_ways,
     broadcast,
     constant,
     first_lanes,
@@ -31,11 +32,16 @@ from attnbench.kernels.cpu.simd import (
     when,
 )
 from attnbench.kernels.cpu.variant import Fields, Variant
+from attnbench.kernels.cpu.vectors import prefetch_row
 
 BITS_SLACK = 16  # `bits` must be readable this far past its end
-BLOCK_BYTES = 24 << 10  # of K or V
-_NOTE = np.dtype([(name, "i8") for name in ("item", "entry", "place", "count", "done", "opens", "closes", "whole")])
-_KEYS, _BITS, _SCORES, _NOTES = range(BATCH_BUFFERS := 4)
+BLOCK_BYTES = 40 << 10  # of K or V
+MOST_BLOCKS = 64
+_SEGMENT_KEYS = 128
+_STREAMED_BATCH_KEYS = 64  # few enough for the next batch's keys to wait in the first cache
+STREAMED_AHEAD = _STREAMED_BATCH_KEYS + _SEGMENT_KEYS  # any less would fetch keys of the longest batch too late
+_NOTE = np.dtype([(name, "i8") for name in ("item", "entry", "place", "count", "query", "opens", "closes", "whole")])
+_KEYS, _BITS, _SCORES, _NOTES, _CUTS = range(BATCH_BUFFERS := 5)
 
 
 class Limits(NamedTuple):
@@ -45,14 +51,16 @@ class Limits(NamedTuple):
 
 
 def limits_of(variant: Variant) -> Limits:
-    return Limits(2048, 32768, 256) if variant.blocked else Limits(128, 64, 32)
+    return Limits(2048, 32768, 256) if variant.blocked else Limits(_SEGMENT_KEYS, 256, 32)
 
 
 def batch_buffers(variant: Variant) -> list[int]:
     """The bytes of the first scratch buffers."""
     limits = limits_of(variant)
     places = limits.batch_keys + limits.segment_keys + (limits.batch_segments + 1) * BITS_SLACK
-    return [4 * places, places, places * variant.lanes * variant.real_bytes, limits.batch_segments * _NOTE.itemsize]
+    cuts = 2 * (MOST_BLOCKS + 1) * limits.batch_segments if variant.blocked else 0
+    scores = places * variant.lanes * variant.real_bytes
+    return [4 * places, places, scores, limits.batch_segments * _NOTE.itemsize, cuts]
 
 
 class Batches:
@@ -62,11 +70,15 @@ class Batches:
         self.variant, self.args, self.task, self.limits = variant, args, task, limits_of(variant)
         self.buffers = [scratch + Pointer(args.buffers, I64)[which] for which in range(buffer_count)]
         self.item, self.taken = Variable(task.first), Variable(constant(I64, 0))  # the next key to list
+        self._lowest, self._blocks, self._block_keys = (Variable(constant(I64, 0)) for _ in range(3))
 
     def _batches(self) -> Iterator[Value]:
         """A compiled loop over the batches, which gives each one's number of segments."""
         for _ in loop_while(lambda: self.item.value < self.task.end):
-            yield self._list_batch()
+            count = self._list_batch()
+            if self.variant.blocked:
+                self._cut_into_blocks(count)
+            yield count
 
     def _note(self, index: Value) -> Fields:
         return Fields(self.buffers[_NOTES] + index * _NOTE.itemsize, _NOTE)
@@ -87,9 +99,10 @@ class Batches:
         limits, pieces = self.limits, Pointer(self.args.pieces, I64)
         index, place, batched = (Variable(constant(I64, 0)) for _ in range(3))
         unit = max(KEY_GROUP, self.variant.width // self.variant.lanes)
+        most_keys = select(self.args.streamed > 0, constant(I64, _STREAMED_BATCH_KEYS), limits.batch_keys)
 
         def has_room() -> Value:
-            is_open = (batched.value < limits.batch_keys) & (index.value < limits.batch_segments)
+            is_open = (batched.value < most_keys) & (index.value < limits.batch_segments)
             return is_open & (self.item.value < self.task.end)
 
         for _ in loop_while(has_room):
@@ -113,9 +126,8 @@ class Batches:
         for at in loop(0, into.length, width):
             into.keys[at] = keys.load(at, width, first_lanes(into.length - at, width))
         if variant.lanes > 1:
-            for has_bits in both_ways(self.args.bits > 0):
-                for at in loop(0, into.length, BITS_SLACK):
-                    into.bits[at] = bits.load(at, BITS_SLACK) if has_bits else constant(I8, -1, BITS_SLACK)
+            for at in loop(0, into.length, BITS_SLACK):
+                into.bits[at] = bits.load(at, BITS_SLACK)
         if not variant.edge_bias:
             with when(self.task.padding > 0):
                 count.value = constant(I64, 0)
@@ -129,36 +141,54 @@ class Batches:
             into.bits[count.value] = constant(I8, 0, 8)
         return count.value
 
-    def _visits(self, count: Value) -> Iterator[tuple[Value, Walk]]:
-        """Each segment with all its keys or, if blocked, each segment for each block of keys."""
+    def _visits(self, count: Value, *read: Matrix) -> Iterator[tuple[Value, Walk]]:
+        """Each segment with all its keys or, if blocked, each segment for each block of keys.
+
+        `read` may name the matrix that this walk reads and that which the next does, to fetch each block early.
+        """
         if not self.variant.blocked:
             for index in loop(0, count):
-                yield index, lambda size, index=index: loop(0, self._note(index).count, size)  # type: ignore[misc]
+                yield index, partial(loop, 0, self._note(index).count)
             return
-        lowest, highest = Variable(self.args.n), Variable(constant(I64, 0))
+        blocks, block_keys = self._blocks.value, self._block_keys.value
+        pace = (block_keys + count - 1) // count
+        for block in loop(0, blocks):
+            if read:
+                is_last = (block + 1).equals(blocks)
+                start, stride = (select(is_last, read[-1][i], read[0][i]) for i in (0, 1))
+                start += (self._lowest.value + select(is_last, 0, block + 1) * block_keys) * stride
+            for index in loop(0, count):
+                if read:
+                    for key in loop(index * pace, smaller((index + 1) * pace, block_keys)):
+                        prefetch_row(start + key * stride, read[0].channels * self.variant.stored_bytes)
+                first, end = (self._cuts(block + i)[index].convert("zext", I64) for i in (0, 1))
+                yield index, partial(loop, first, end)
+
+    def _cuts(self, block: Value | int) -> Pointer:
+        """For each segment, how many of its keys come before this block."""
+        return Pointer(self.buffers[_CUTS], I16) + block * self.limits.batch_segments
+
+    def _cut_into_blocks(self, count: Value) -> None:
+        """A group of keys belongs to the block of its second key."""
+        lowest, highest = self._lowest, Variable(constant(I64, 0))
+        lowest.value = self.args.n
         for index in loop(0, count):
             note = self._note(index)
-            note.set(done=constant(I64, 0))
             with when(note.count > 0):
                 keys = self._segment(note.place, note.count).keys
                 lowest.value = smaller(keys[0].convert("sext", I64), lowest.value)
                 highest.value = larger(keys[note.count - 1].convert("sext", I64), highest.value)
-        extent = larger(highest.value + 1 - lowest.value, 0)
-        blocks = extent * larger(self.args.d, self.args.dv) * self.variant.stored_bytes // BLOCK_BYTES + 1
-        for block in loop(0, blocks):
-            end = (lowest.value + extent * (block + 1) // blocks).convert("trunc", I32)
-            for index in loop(0, count):
-                yield index, self._walk_before(self._note(index), end)
-
-    def _walk_before(self, note: Fields, end: Value) -> Walk:
-        """A group of keys belongs to the block of its second key."""
-        start, segment = note.done, self._segment(note.place, note.count)
-
-        def walk(size: int) -> Iterator[Value]:
-            at = Variable(start)
-            for _ in loop_while(lambda: (at.value < segment.length) & (segment.keys[at.value + 1] < end)):
-                yield at.value
-                at.value += size
-            note.set(done=at.value)
-
-        return walk
+        extent, row_size = larger(highest.value + 1 - lowest.value, 1), larger(self.args.d, self.args.dv)
+        blocks = smaller(extent * row_size * self.variant.stored_bytes // BLOCK_BYTES + 1, MOST_BLOCKS)
+        self._blocks.value, self._block_keys.value = blocks, (extent + blocks - 1) // blocks
+        rate, width = (blocks << 32) // extent, self.variant.cpu.vector_bytes // 2
+        for at in loop(0, (blocks + 1) * self.limits.batch_segments, width):
+            self._cuts(0)[at] = constant(I16, 0, width)
+        for index in loop(0, count):
+            note = self._note(index)
+            segment = self._segment(note.place, note.count)
+            for first in loop(0, segment.length, KEY_GROUP):
+                block = (segment.keys[first + 1].convert("sext", I64) - lowest.value) * rate >> 32
+                self._cuts(block + 1)[index] = (first + KEY_GROUP).convert("trunc", I16)
+        for at in loop(0, blocks * self.limits.batch_segments, width):  # for blocks in which a segment has no keys
+            self._cuts(1)[at] = larger(self._cuts(1).load(at, width), self._cuts(0).load(at, width))

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnbench.kernels.cpu.simd import (
     I64,
@@ -19,8 +19,8 @@ from attnbench.kernels.cpu.simd import (
     select,
     shuffle,
 )
-from attnbench.kernels.cpu.variant import Variant, step
-from attnbench.kernels.cpu.vectors import Part, across, prefetch_row, row_chunks, sum_each
+from attnbench.kernels.cpu.variant import Variant
+from attnbench.kernels.cpu.vectors import Part, across, row_chunks, sum_each
 
 KEY_GROUP = 4  # keys that are scored at once
 
@@ -47,11 +47,6 @@ class Segment(NamedTuple):
     length: Value
 
 
-@step
-def fetch_row(variant: Variant, address: Value, length: Value) -> None:
-    prefetch_row(address, length * variant.stored_bytes)
-
-
 def score(
     variant: Variant,
     segment: Segment,
@@ -61,32 +56,22 @@ def score(
     scale: Value,
     meanwhile: Callable[[list[Value]], None],
 ) -> None:
-    """Scores in base 2. Each vector of a key is read once for as many rows as the registers hold sums for."""
-    elements, at_once = variant.width * variant.pack, min(variant.lanes, variant.cpu.registers // 8)
-    held: dict[tuple[int, Value | int], Value] = {}
+    """Scores in base 2, for as many keys at a time as the registers hold sums for. `meanwhile` gets their places."""
+    elements, at_once = variant.width * variant.pack, min(KEY_GROUP, variant.cpu.registers // 2 // variant.lanes)
+    held: dict[Any, list[Value]] = {}
     if isinstance(k.channels, int) and variant.lanes * k.channels <= elements * variant.cpu.registers // 4:
+        held = {part[0]: [variant.load_words(x, part) for x in queries] for (part,) in row_chunks(k.channels, elements)}
+    for first in walk(at_once):
+        keys = [segment.keys[first + i] for i in range(at_once)]
+        meanwhile([first + i for i in range(at_once)])
+        sums = [[Variable(-variant.zeros()) for _ in queries] for _ in keys]  # a sum from -0 starts as a product
         for (part,) in row_chunks(k.channels, elements):
-            held |= {(lane, part[0]): variant.load_words(query, part) for lane, query in enumerate(queries)}
-
-    def products(rows: list[Pointer], lanes: range) -> Value:
-        sums = [[Variable(variant.zeros()) for _ in lanes] for _ in rows]
-        for (part,) in row_chunks(k.channels, elements):
-            words = [held[lane, part[0]] if held else variant.load_words(queries[lane], part) for lane in lanes]
-            for row, totals in zip(rows, sums, strict=True):
-                key = variant.load_key_words(row, part)
+            words = held[part[0]] if held else [variant.load_words(query, part) for query in queries]
+            for key, totals in zip(keys, sums, strict=True):
+                key_words = variant.load_key_words(Pointer(k.address(key), variant.stored), part)
                 for total, word in zip(totals, words, strict=True):
-                    total.value = variant.multiply_add(total.value, key, word)
-        return sum_each([total.value for totals in sums for total in totals])
-
-    for first in walk(KEY_GROUP):
-        keys = [segment.keys[first + i] for i in range(KEY_GROUP)]
-        meanwhile(keys)
-        rows = [Pointer(k.address(key), variant.stored) for key in keys]
-        found = products(rows, range(at_once))
-        if variant.lanes > at_once:
-            order = [half * found.width + key * at_once for key in range(KEY_GROUP) for half in (0, 1)]
-            others = products(rows, range(at_once, variant.lanes))
-            found = shuffle(found, others, [start + lane for start in order for lane in range(at_once)])
+                    total.value = variant.multiply_add(total.value, key_words, word)
+        found = sum_each([total.value for totals in sums for total in totals])
         segment.scores[first * variant.lanes] = variant.as_real(found) * scale
 
 
@@ -99,21 +84,29 @@ def kept_entries(variant: Variant, segment: Segment, first: Value) -> Value:
     return (shuffle(bits, bits, [i // lanes for i in range(width)]) & lane_bits).equals(lane_bits)
 
 
-def softmax(variant: Variant, segment: Segment) -> tuple[Value, Value]:
-    """Turn a segment's scores into weights against its own top scores. Returns each lane's top and total."""
-    width, lanes, scores = variant.width, variant.lanes, segment.scores
-    end = segment.length + (-segment.length & KEY_GROUP - 1) if width < KEY_GROUP else segment.length
-    high, total = (Variable(constant(variant.real, start, width)) for start in (variant.lowest, 0))
-    for first in loop(0, end, width // lanes):
-        scores[first * lanes] = x = select(
-            kept_entries(variant, segment, first), scores.load(first * lanes, width), -math.inf
-        )
-        high.value = larger(x, high.value)
-    top = across(high.value, larger, lanes)
-    for at in loop(0, end * lanes, width):
-        scores[at] = weights = variant.probability(scores.load(at, width) - top)
+def _masked_scores(variant: Variant, segment: Segment) -> Iterator[tuple[Value, Value]]:
+    """A compiled loop over a segment's vectors of scores. Masking them in memory would stall the next load."""
+    width, lanes, length = variant.width, variant.lanes, segment.length
+    for first in loop(0, length + (-length & KEY_GROUP - 1) if width < KEY_GROUP else length, width // lanes):
+        scores = segment.scores.load(first * lanes, width)
+        yield first * lanes, select(kept_entries(variant, segment, first), scores, -math.inf)
+
+
+def top_scores(variant: Variant, segment: Segment) -> Value:
+    """Each row's, in all of its lanes."""
+    top = Variable(constant(variant.real, variant.lowest, variant.width))
+    for _, scores in _masked_scores(variant, segment):
+        top.value = larger(scores, top.value)
+    return across(top.value, larger, variant.lanes)
+
+
+def softmax(variant: Variant, segment: Segment, top: Value) -> Value:
+    """Turn a segment's scores into weights. Returns each row's total."""
+    total = Variable(constant(variant.real, 0, variant.width))
+    for at, scores in _masked_scores(variant, segment):
+        segment.scores[at] = weights = variant.probability(scores - top)
         total.value += weights
-    return top, across(total.value, operator.add, lanes)
+    return across(total.value, operator.add, variant.lanes)
 
 
 def accumulate_values(

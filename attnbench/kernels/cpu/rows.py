@@ -4,6 +4,7 @@ Each segment of a window is summed from zero against its own top score, and join
 """
 
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from attnbench.kernels.cpu import row_steps as steps
@@ -19,7 +20,7 @@ from attnbench.kernels.cpu.partials import (
     row_factor,
     watch_for_nan,
 )
-from attnbench.kernels.cpu.row_batches import BATCH_BUFFERS, Batches, batch_buffers, limits_of
+from attnbench.kernels.cpu.row_batches import BATCH_BUFFERS, STREAMED_AHEAD, Batches, batch_buffers, limits_of
 from attnbench.kernels.cpu.row_steps import Matrix, Walk
 from attnbench.kernels.cpu.simd import (
     CACHE_LINE,
@@ -41,6 +42,7 @@ from attnbench.kernels.cpu.variant import Fields, Variant, as_real, step
 from attnbench.kernels.cpu.vectors import Part, prefetch_row, row_chunks
 
 _WINDOWS_AHEAD = 4
+_SOON = 8  # keys. A busy CPU drops some prefetches, so each streamed key is asked for again shortly before its use
 _FACTORS, _LATEST, _RUNNING, _UNUSED_ROW, _TERMS = range(BATCH_BUFFERS, BATCH_BUFFERS + 5)
 
 
@@ -73,11 +75,16 @@ class _Job(Batches):
 
     def run(self) -> None:
         for count in self._batches():
-            for index, walk in self._visits(count):
+            if self.variant.blocked:  # a row is visited often, so its query is found once
+                for index in loop(0, count):
+                    self._note(index).set(query=self._query(index, 0))
+            for index, walk in self._visits(count, self.k, self.v):
                 self._score(index, walk)
             for index in loop(0, count):
+                self._find_top(index)
+            for index in loop(0, count):
                 self._softmax(index)
-            for index, walk in self._visits(count):
+            for index, walk in self._visits(count, self.v):
                 self._accumulate(index, walk)
             if self.variant.blocked:
                 for index in loop(0, count):
@@ -86,6 +93,9 @@ class _Job(Batches):
     def _state(self, index: Value) -> list[Pointer]:
         width = self.variant.width
         return [Pointer(self.buffers[_FACTORS], self.variant.real) + (3 * index + i) * width for i in range(3)]
+
+    def _query(self, index: Value, lane: int) -> Value:
+        return row_address(self.args, self.task, "q", larger(self._rows(self._note(index).item)[lane], 0))
 
     def _partial(self, start: Value, index: Value | int) -> Pointer:
         return Pointer(start + index * self.args.partial_size, self.variant.real)
@@ -97,32 +107,35 @@ class _Job(Batches):
         """Fetch a later window's rows of Q or of the output, and the rows of K or V that it is the first to use."""
         if self.variant.blocked:
             return
-        args, later = self.args, note.item + _WINDOWS_AHEAD
+        # Single rows are often short and scattered, so they look further ahead, and leave the first cache alone.
+        ahead, level = (_WINDOWS_AHEAD, 1) if self.variant.lanes > 1 else (2 * _WINDOWS_AHEAD, 2)
+        args, later = self.args, note.item + ahead
         size = matrix.channels * self.variant.stored_bytes
         with when((args.prefetch > 0) & (note.opens > 0) & (later < self.task.end)):
             for lane in range(self.variant.lanes):
-                prefetch_row(row_address(args, self.task, tensor, self._rows(later)[lane]), size)
+                prefetch_row(row_address(args, self.task, tensor, self._rows(later)[lane]), size, level)
             with when(args.fetch > 0):
                 offsets = Pointer(args.offsets, I64)
                 for at in loop(offsets[later], offsets[later + 1]):
-                    prefetch_row(matrix.address(Pointer(args.fetch, I32)[at]), size)
+                    prefetch_row(matrix.address(Pointer(args.fetch, I32)[at]), size, level)
 
     def _score(self, index: Value, walk: Walk) -> None:
         variant, args, note = self.variant, self.args, self._note(index)
-        rows, streams = self._rows(note.item), args.streamed > 0
+        segment, streams = self._segment(note.place, note.count), args.streamed > 0
 
-        def fetch_values(keys: list[Value]) -> None:
+        def fetch_values(places: list[Value]) -> None:
             if not variant.blocked:
                 with when(streams):
-                    for key in keys:
-                        prefetch_row(self.v.address(key), self.v.channels * variant.stored_bytes, level=1)
+                    for at, (matrix, ahead) in product(places, ((self.k, _SOON), (self.v, 0))):
+                        row = matrix.address(segment.keys[at + ahead])
+                        prefetch_row(row, matrix.channels * variant.stored_bytes, level=1)
 
         self._fetch_ahead(note, "q", self.k)
-        addresses = [row_address(args, self.task, "q", larger(rows[lane], 0)) for lane in range(variant.lanes)]
+        addresses = [note.query] if variant.blocked else [self._query(index, lane) for lane in range(variant.lanes)]
         queries, scale = [Pointer(x, variant.stored) for x in addresses], as_real(variant, args.score_scale)
-        steps.score(variant, self._segment(note.place, note.count), walk, queries, self.k, scale, fetch_values)
+        steps.score(variant, segment, walk, queries, self.k, scale, fetch_values)
 
-    def _softmax(self, index: Value) -> None:
+    def _find_top(self, index: Value) -> None:
         variant, args, task, note = self.variant, self.args, self.task, self._note(index)
         segment, rows = self._segment(note.place, note.count), self._rows(note.item)
         if variant.has_biases:
@@ -131,14 +144,21 @@ class _Job(Batches):
                 open_terms.emit(variant, args.terms, task.batch_item, task.head, rows, ranks, self.buffers[_TERMS])
         cap_scores.emit(variant, args.terms, segment.scores, segment.length)
         add_biases.emit(variant, segment.keys, segment.bits, segment.length, segment.scores, self.buffers[_TERMS])
-        (top, total), (tops, totals, factors) = steps.softmax(variant, segment), self._state(index)
+        self._state(index)[0][0] = steps.top_scores(variant, segment)
+
+    def _softmax(self, index: Value) -> None:
+        variant, args, task, note = self.variant, self.args, self.task, self._note(index)
+        rows, (tops, totals, factors) = self._rows(note.item), self._state(index)
+        top = tops.load(0, variant.width)
+        total = steps.softmax(variant, self._segment(note.place, note.count), top)
         if variant.blocked:
+            prefetch_row(row_address(args, task, "out", rows[0]), self.v.channels * variant.stored_bytes)
             latest = self._latest(index, 0)
             latest[TOP], latest[TOTAL] = top[0], total[0]
             for (part,) in row_chunks(self.v.channels, variant.width):
                 latest[part[0] + variant.width] = constant(variant.real, 0, variant.width)
             return
-        tops[0], totals[0] = top, total
+        totals[0] = total
         if variant.closes_rows:
             with when(note.whole > 0):
                 for lane in loop(0, variant.lanes):
@@ -149,15 +169,20 @@ class _Job(Batches):
     def _accumulate(self, index: Value, walk: Walk) -> None:
         variant, args, note, width = self.variant, self.args, self._note(index), self.variant.width
         segment, streamed = self._segment(note.place, note.count), args.streamed
-        later = note.entry + self.limits.batch_keys + self.limits.segment_keys  # past the longest batch
-        plan_keys = Pointer(args.keys, I32)
+        later, plan_keys = note.entry + STREAMED_AHEAD, Pointer(args.keys, I32)
 
         def fetch_keys(at: Value, parts: list[Part]) -> None:
+            """However many passes V takes, K is fetched in the order in which it lies."""
             if not variant.blocked:
                 with when(streamed > 0):
-                    row = self.k.address(plan_keys[smaller(later + at, streamed - 1)])
-                    for offset in range(0, len(parts) * width * variant.stored_bytes, CACHE_LINE):
-                        Pointer(row + parts[0][0] * variant.stored_bytes, I8).prefetch(offset, level=1)
+                    channel, size = parts[0][0], variant.stored_bytes
+                    done = channel * segment.length + at * (len(parts) * width)
+                    key = done // self.v.channels
+                    row = self.k.address(plan_keys[smaller(later + key, streamed - 1)])
+                    for offset in range(0, len(parts) * width * size, CACHE_LINE):
+                        Pointer(row + (done - key * self.v.channels) * size, I8).prefetch(offset, level=1)
+                    with when((constant(I64, 0) + channel).equals(0)):
+                        prefetch_row(self.v.address(segment.keys[at + _SOON]), self.v.channels * size, level=1)
 
         self._fetch_ahead(note, "out", self.v)
         for parts, sums in steps.accumulate_values(variant, segment, walk, self.v, fetch_keys):
@@ -208,8 +233,8 @@ def _run(variant: Variant, args: Fields, task: Any, scratch: Value) -> None:
 def rows_job(variant: Any, address: int, job: int, scratch: int) -> None:
     """Item i is rows `rows[i]` against the sorted keys `keys[first:first + count]`, where `pieces[i]` is those two.
 
-    `bits` has a byte for each of `keys`, with a bit for each row that attends to it; without it, all do. The item
-    writes to the output, or to the partials from `slots[i]` on if that is >= 0.
+    `bits` has a byte for each of `keys`, with a bit for each row that attends to it, unless there is one row. The
+    item writes to the output, or to the partials from `slots[i]` on if that is >= 0.
 
     `fetch[offsets[i]:offsets[i + 1]]` are those of its keys that are likely not cached. If none is, `streamed` is set
     instead, to the length of `keys`.

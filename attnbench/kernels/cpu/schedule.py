@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.kernels.cpu.arguments import fold_bits
-from attnbench.kernels.cpu.costs import RowCosts, is_worth_blocking, row_costs, tile_costs
+from attnbench.kernels.cpu.costs import RowCosts, blocked_if_cheaper, row_costs, tile_costs
 from attnbench.kernels.cpu.fetching import is_scattered, new_keys, new_spans
 from attnbench.kernels.cpu.partials import merge_job
 from attnbench.kernels.cpu.row_batches import BITS_SLACK
@@ -28,7 +28,8 @@ _LEAST_JOB = 8_000  # cycles
 _LONGEST_JOB = 20_000_000  # cycles; Ctrl-C is seen between jobs
 _PIECES_PER_THREAD = 8  # a row or window that is more than one of these is cut
 _LEAST_BLOCKED_ROWS = 96  # in a job; fewer would not use a block of keys often enough
-_SECOND_CACHE = 1 << 20
+_NEAR = 2 << 20  # bytes of all heads' K and V; below this, no key is prefetched
+_FEW_USES = 8  # of each key; then many uses are the first, and find it in no cache
 _FAR = 10 << 20  # bytes of one head's K and V; below this, prefetching every key costs more than it saves
 
 
@@ -155,8 +156,8 @@ def _row_stage(
 ) -> Stage:
     lengths, lanes = np.diff(offsets), rows.shape[1]
     variant = row_variant(work.variant, lanes, work.d, work.dv)
-    if lanes == 1 and len(keys) == mask.nnz and is_worth_blocking(variant, work.d, work.dv, locality_of(mask)):
-        variant = replace(variant, blocked=True)
+    if len(keys) == mask.nnz:
+        variant = blocked_if_cheaper(variant, work.d, work.dv, locality_of(mask))
     costs = row_costs(variant, work.d, work.dv)
     pieces = cut(lengths, _longest_piece(lengths, costs.entry, work))
     firsts = offsets[pieces.item] + pieces.first
@@ -168,10 +169,10 @@ def _row_stage(
     if variant.edge_bias and pieces.first.any():
         arrays["ranks"] = keys_before(mask, arrays["rows"], keys.take(firsts, mode="clip")[:, None])
     head_bytes, sizes = mask.shape[1] * (work.d + work.dv) * variant.stored_bytes, {}
-    if head_bytes > _SECOND_CACHE and not variant.blocked:
+    if head_bytes * work.units > _NEAR and not variant.blocked:
         if not is_scattered(keys):
             arrays["offsets"], arrays["fetch"] = new_keys(np.append(firsts, offsets[-1]), keys, mask.shape[1])
-        elif head_bytes > _FAR or len(keys) <= 2 * mask.shape[1]:
+        elif head_bytes > _FAR or len(keys) <= _FEW_USES * mask.shape[1]:
             sizes["streamed"] = len(keys)
     buffers = row_buffers(variant, work.d, work.dv)
     return Stage(rows_job, variant, arrays, buffers, costs.entry * pieces.length + costs.row, sizes)
@@ -187,7 +188,7 @@ def _merge_stage(owner: NDArray[np.int32], costs: RowCosts, variant: Variant) ->
 def job_bounds(stage: Stage, work: Work) -> NDArray[np.int64]:
     """Where each head's items are cut into jobs of about equal cost. Among many small heads, a head is one job."""
     costs, spent = stage.costs, np.cumsum(stage.costs)
-    wanted = -(-work.threads * _JOBS_PER_THREAD // work.units) if work.threads > 1 else 1
+    wanted = max(1, work.threads * _JOBS_PER_THREAD // work.units) if work.threads > 1 else 1
     if stage.variant.blocked:
         rounds = max(1, len(costs) * work.units // (_LEAST_BLOCKED_ROWS * work.threads))
         wanted = min(wanted, -(-rounds * work.threads // work.units))

@@ -115,15 +115,25 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
     return rows
 
 
+def _add_pairs(a: Value, b: Value, distance: int) -> Value:
+    """Add neighbouring blocks of `distance` lanes: those of `a` into the even blocks, and those of `b` into the odd.
+
+    One of the two shuffles leaves each lane in its place, which more of the CPU's ports can do.
+    """
+    lanes, width = range(a.width), a.width
+    in_place = shuffle(a, b, [i + width if i & distance else i for i in lanes])
+    return in_place + shuffle(a, b, [i + width - distance if i & distance else i + distance for i in lanes])
+
+
 def sum_each(rows: Sequence[Value]) -> Value:
     """Lane i is the sum of vector i, for about three instructions a vector. Their number is a power of two."""
     count = len(rows)
     if count > rows[0].width:
         return shuffle(sum_each(rows[: count // 2]), sum_each(rows[count // 2 :]), range(count))
-    while len(rows) > 1:
-        half = len(rows) // 2
-        rows = [low + high for low, high in (_exchange(rows[i], rows[i + half], half) for i in range(half))]
-    x = rows[0]
+    vectors = dict(enumerate(rows))
+    for distance in sorted((1 << i for i in range(count.bit_length() - 1)), key=lambda d: (d != 2, -d)):
+        vectors = {i: _add_pairs(x, vectors[i + distance], distance) for i, x in vectors.items() if not i & distance}
+    x = vectors[0]
     while (half := x.width // 2) >= count:
         x = shuffle(x, x, range(half)) + shuffle(x, x, range(half, 2 * half))
     return x

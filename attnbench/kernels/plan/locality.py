@@ -8,6 +8,7 @@ from attnbench.kernels.plan.spans import find_spans, sum_over_rows
 from attnbench.masks.mask import Mask
 
 _PLACES = 32
+_BAND = 256  # rows
 
 
 class Locality(NamedTuple):
@@ -16,7 +17,7 @@ class Locality(NamedTuple):
     row_keys: float  # in a typical row
     repeated: float  # the share of a row's keys that the row before it has too
     nearby_keys: float  # that sixteen adjacent rows use
-    density: float  # of a typical row, between its first key and its last
+    density: float  # of a few hundred adjacent rows, between their first key and their last
 
 
 def locality_of(mask: Mask) -> Locality:
@@ -31,7 +32,7 @@ def _sampled(mask: Mask) -> Locality:
     pairs = np.ascontiguousarray(rows[:, :2])
     entries = int(sum_over_rows(mask.degrees, pairs).sum())
     repeated = 2 * (entries - find_spans(mask, pairs).key_counts.sum()) / max(1, entries)
-    used = firsts[mask.degrees[firsts] > 0]
-    extents = mask.stops[mask.offsets[used + 1] - 1] - mask.starts[mask.offsets[used]]
-    density = mask.degrees[used].sum() / max(1, extents.sum())
+    bands = [mask.slice_rows(first, first + _BAND) for first in firsts[:3]]
+    area = sum(band.shape[0] * int(band.stops.max() - band.starts.min()) for band in bands if band.nnz)
+    density = sum(band.nnz for band in bands) / max(1, area)
     return Locality(entries / (pairs >= 0).sum(), repeated, find_spans(mask, rows[:3]).key_counts.mean(), density)

@@ -16,7 +16,8 @@ _FULL_ENOUGH = 0.85  # no other order is tried
 _WORTH_GROWING = 0.7
 _GAIN = 1.04  # reordered rows are read and written out of order, so a new order must gain this much
 _GROWTH_GAIN = 1.15  # the first windows to grow are the best ones
-_LEAST_SHARING = 3  # rows for each key; below this a row kernel wins anyway
+_LEAST_SHARING = 3  # rows for each key; below this single rows win anyway
+_LEAST_SHORT_FILL = 0.6  # the same bound, for the row kernel's own windows
 _GROWTH_STEPS = 24  # for each entry
 _LEAST_SAMPLE = 24  # windows
 
@@ -77,7 +78,10 @@ def _choose_grouping(mask: Mask, height: int) -> _Grouping:
         count = height * max(2, min(len(best.rows) // 16, 4 * _LEAST_SAMPLE))
         trial = grown_order(mask, height, count, 2 * mask.nnz)
         windows = find_spans(mask, in_windows(trial, height))
-        if windows.fill > max(_GROWTH_GAIN * best.sample.fill, _LEAST_SHARING / height) and len(trial) >= height:
+        if (
+            windows.fill > max(_GROWTH_GAIN * best.sample.fill, min(_LEAST_SHARING / height, _LEAST_SHORT_FILL))
+            and len(trial) >= height
+        ):
             weights = np.full(len(windows.rows), mask.nnz / mask.degrees[trial].sum())
             return _Grouping(Sample(windows, weights, windows.fill), best.rows, grow=True)
     return best

@@ -10,7 +10,7 @@ from attnbench.kernels.cpu.backward.arguments import call_at, stage_at, task_at
 from attnbench.kernels.cpu.backward.head import Head
 from attnbench.kernels.cpu.backward.softmax import SOFTMAX_BUFFERS, Block, Softmax, softmax_buffers
 from attnbench.kernels.cpu.backward.steps import clear_rows, finite, real_zeros
-from attnbench.kernels.cpu.row_batches import BATCH_BUFFERS, Batches, batch_buffers, limits_of
+from attnbench.kernels.cpu.row_batches import BATCH_BUFFERS, STREAMED_AHEAD, Batches, batch_buffers, limits_of
 from attnbench.kernels.cpu.row_steps import Matrix, Segment, Walk
 from attnbench.kernels.cpu.simd import (
     CACHE_LINE,
@@ -116,8 +116,8 @@ class _Rows(Batches):
         def fetch_sums(group: list[Value]) -> None:
             if not variant.blocked:
                 with when(streams):
-                    for key in group:
-                        prefetch_row(sums.address(key), sums.channels * variant.real_bytes, level=1)
+                    for at in group:
+                        prefetch_row(sums.address(into.keys[at]), sums.channels * variant.real_bytes, level=1)
 
         self._fetch_ahead(index, rows, keys, variant.stored_bytes)
         row_steps.score(variant, into, walk, self._window(index, rows), keys, constant(variant.real, 1), fetch_sums)
@@ -183,7 +183,7 @@ class _Rows(Batches):
     ) -> None:
         """dS times Q into dK, or P times the gradient into dV."""
         variant, lanes, streamed = self.variant, self.variant.lanes, self.stage.streamed
-        later = self._note(index).entry + self.limits.batch_keys + self.limits.segment_keys  # past the longest batch
+        later = self._note(index).entry + STREAMED_AHEAD
         plan_keys = Pointer(self.stage.keys, I32)
         self._fetch_ahead(index, fetched_rows, sums, variant.real_bytes)
         for parts in self._chunks(rows):
