@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attnbench.api.masks import broadcasts
 from attnbench.kernels.cpu.arguments import LOG2_E
-from attnbench.kernels.cpu.arguments import _pack_call as pack_call
+from attnbench.kernels.cpu.arguments import pack_call
 from attnbench.kernels.cpu.direct.choice import Launch
 from attnbench.kernels.cpu.direct.launch import find_launch, run_launch
 from attnbench.pytorch.tensors import OnPytorchThreads, default_tensor_threads

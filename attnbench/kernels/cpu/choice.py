@@ -20,7 +20,7 @@ from attnbench.kernels.plan.locality import Locality, locality_of
 from attnbench.kernels.plan.windows import plan_windows, sample_windows
 from attnbench.masks.mask import Mask
 
-_MIXING_GAIN = 1.15  # a mix has more stages to wait for, so it must promise this much
+_MIXING_GAIN = 1.05  # a mix has more stages to wait for, so it must promise this much
 _BACKWARD_ENTRY = 1.9
 
 

@@ -12,7 +12,7 @@ from attnbench.kernels.plan.locality import Locality
 BACKWARD_TIMES_FORWARD = 2.5  # five products against two
 _LEAST_SHARED = 30_000  # cycles of work for each thread; waking one for less loses time
 _FIRST_CACHE = 48 << 10
-_LINE_WAIT = 0.45  # for a line of the second cache
+_LINE_WAIT = 0.55  # for a line of the second cache
 _FURTHER = ((32 << 10, 0.0), (600 << 10, 1.0), (6 << 20, 2.8), (math.inf, 7.0))  # bytes, and waits for that far
 
 
@@ -54,17 +54,17 @@ def row_costs(variant: Variant, d: int, dv: int, locality: Locality | None = Non
     width, lanes, size = variant.width, variant.lanes, variant.stored_bytes
     vectors, key_bytes = -(-d // width) + -(-dv // width), (d + dv) * size
     products = -(-d // (width * variant.pack)) + -(-dv // width)
-    each_row = (0.42 * products + 0.9) * (1.15 if lanes == 8 else 1)  # eight rows are short of registers
+    each_row = (0.42 * products + 0.9) * (1.4 if lanes == 8 else 1)  # eight rows are short of registers
     arithmetic = lanes * each_row + 0.35 * products + 1
-    waiting = _LINE_WAIT * key_bytes / CACHE_LINE / math.sqrt(lanes)  # more rows hide more of it
+    waiting = _LINE_WAIT * key_bytes / CACHE_LINE
     if locality:
-        waiting *= next(cost for most, cost in _FURTHER if locality.nearby_keys * key_bytes <= most)
+        waiting *= next(cost for most, cost in _FURTHER if locality.working_keys * key_bytes <= most)
         if variant.blocked:
             limits = limits_of(variant)
             block_keys = max(BLOCK_BYTES / (max(d, dv) * size), locality.row_keys / locality.density / MOST_BLOCKS)
             uses = locality.density * min(limits.batch_segments, limits.batch_keys / locality.row_keys)
             visit = 16 + 3.5 * vectors  # of a row to a block
-            waiting = 0.5 + visit / (locality.density * block_keys) + waiting * min(1, 2 / uses)
+            waiting = 2 + visit / (locality.density * block_keys) + waiting * min(1, 2 / uses)
         elif locality.row_keys * key_bytes <= _FIRST_CACHE:
             waiting *= 1 - locality.repeated
     return RowCosts(entry=arithmetic + waiting, row=45 + lanes * (20 + 4 * vectors), partial=50 + 25 * vectors)

@@ -37,6 +37,7 @@ from attnbench.kernels.cpu.vectors import prefetch_row
 BITS_SLACK = 16  # `bits` must be readable this far past its end
 BLOCK_BYTES = 40 << 10  # of K or V
 MOST_BLOCKS = 64
+_PLAN_AHEAD = 768  # keys
 _SEGMENT_KEYS = 128
 _STREAMED_BATCH_KEYS = 64  # few enough for the next batch's keys to wait in the first cache
 STREAMED_AHEAD = _STREAMED_BATCH_KEYS + _SEGMENT_KEYS  # any less would fetch keys of the longest batch too late
@@ -124,9 +125,11 @@ class Batches:
         variant, count, width = self.variant, Variable(into.length), self.variant.cpu.vector_bytes // 4
         keys, bits = Pointer(self.args.keys, I32) + entry, Pointer(self.args.bits, I8) + entry
         for at in loop(0, into.length, width):
+            keys.prefetch(at + _PLAN_AHEAD)  # the CPU's own prefetcher is crowded out by the kernel's
             into.keys[at] = keys.load(at, width, first_lanes(into.length - at, width))
         if variant.lanes > 1:
             for at in loop(0, into.length, BITS_SLACK):
+                bits.prefetch(at + _PLAN_AHEAD)
                 into.bits[at] = bits.load(at, BITS_SLACK)
         if not variant.edge_bias:
             with when(self.task.padding > 0):

@@ -9,6 +9,7 @@ from attnbench.masks.mask import Mask
 
 _PLACES = 32
 _BAND = 256  # rows
+_SHARED_USES = 4
 
 
 class Locality(NamedTuple):
@@ -16,7 +17,7 @@ class Locality(NamedTuple):
 
     row_keys: float  # in a typical row
     repeated: float  # the share of a row's keys that the row before it has too
-    nearby_keys: float  # that sixteen adjacent rows use
+    working_keys: float  # that sixteen adjacent rows use or, if they share few of them, that they draw from
     density: float  # of a few hundred adjacent rows, between their first key and their last
 
 
@@ -35,4 +36,6 @@ def _sampled(mask: Mask) -> Locality:
     bands = [mask.slice_rows(first, first + _BAND) for first in firsts[:3]]
     area = sum(band.shape[0] * int(band.stops.max() - band.starts.min()) for band in bands if band.nnz)
     density = sum(band.nnz for band in bands) / max(1, area)
-    return Locality(entries / (pairs >= 0).sum(), repeated, find_spans(mask, rows[:3]).key_counts.mean(), density)
+    row_keys, nearby_keys = entries / (pairs >= 0).sum(), find_spans(mask, rows[:3]).key_counts.mean()
+    are_shared = 16 * row_keys >= _SHARED_USES * nearby_keys or not density
+    return Locality(row_keys, repeated, nearby_keys if are_shared else row_keys / density, density)
