@@ -11,7 +11,7 @@ from attnbench.kernels.cpu.arguments import SPOILED, address_of, call_fields, fo
 from attnbench.kernels.cpu.costs import threads_worth_waking
 from attnbench.kernels.cpu.partials import partial_size
 from attnbench.kernels.cpu.pool import run_jobs
-from attnbench.kernels.cpu.schedule import Parts, Stage, Work, assemble, job_bounds
+from attnbench.kernels.cpu.schedule import Parts, Schedule, Stage, Work, assemble, job_bounds
 from attnbench.kernels.cpu.simd import CACHE_LINE
 from attnbench.kernels.cpu.terms import term_fields
 from attnbench.kernels.cpu.variant import careful_job, compile_job, variant_of
@@ -99,8 +99,7 @@ def _program(problem: Problem, group: HeadGroup, choose: Choose, choice: Hashabl
     variant, units = variant_of(problem), len(group.items) * len(heads)
     work = Work(variant, problem.d, problem.dv, units, problem.threads, folded)
     alike = work.rounded()  # so that most batch sizes share one schedule, which is what takes time and memory
-    with stage("plan"):
-        schedule = mask.cached_plan((choice, alike), lambda: assemble(mask, alike, choose(mask, alike)))
+    schedule = mask.cached_plan((choice, alike), partial(_schedule, mask, alike, choose))
     sizes = {
         "n": problem.n,
         "d": work.d,
@@ -116,6 +115,11 @@ def _program(problem: Problem, group: HeadGroup, choose: Choose, choice: Hashabl
     whose = {"items": np.array(group.items, np.int64), "heads": np.array(heads, np.int64)}
     launches = [_compile(stage, work, whose, sizes) for stage in schedule.stages]
     return _Program(launches, units * sizes["partial_count"] * sizes["partial_size"], sizes["fold"], schedule.detail)
+
+
+def _schedule(mask: Mask, work: Work, choose: Choose) -> Schedule:
+    with stage("plan"):
+        return assemble(mask, work, choose(mask, work))
 
 
 def _compile(stage: Stage, work: Work, whose: dict[str, Any], sizes: dict[str, int]) -> _Launch:

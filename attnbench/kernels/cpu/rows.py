@@ -4,7 +4,6 @@ Each segment of a window is summed from zero against its own top score, and join
 """
 
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 from attnbench.kernels.cpu import row_steps as steps
@@ -42,7 +41,9 @@ from attnbench.kernels.cpu.variant import Fields, Variant, as_real, step
 from attnbench.kernels.cpu.vectors import Part, prefetch_row, row_chunks
 
 _WINDOWS_AHEAD = 4
-_SOON = 8  # keys. A busy CPU drops some prefetches, so each streamed key is asked for again shortly before its use
+# A busy CPU seems to drop some prefetches. Several rows leave it no room to overlap those misses, so they ask for each
+# streamed key again, this many keys before its use.
+_SOON = 8
 _FACTORS, _LATEST, _RUNNING, _UNUSED_ROW, _TERMS = range(BATCH_BUFFERS, BATCH_BUFFERS + 5)
 
 
@@ -119,6 +120,9 @@ class _Job(Batches):
                 for at in loop(offsets[later], offsets[later + 1]):
                     prefetch_row(matrix.address(Pointer(args.fetch, I32)[at]), size, level)
 
+    def _fetch_now(self, matrix: Matrix, key: Value) -> None:
+        prefetch_row(matrix.address(key), matrix.channels * self.variant.stored_bytes, level=1)
+
     def _score(self, index: Value, walk: Walk) -> None:
         variant, args, note = self.variant, self.args, self._note(index)
         segment, streams = self._segment(note.place, note.count), args.streamed > 0
@@ -126,9 +130,10 @@ class _Job(Batches):
         def fetch_values(places: list[Value]) -> None:
             if not variant.blocked:
                 with when(streams):
-                    for at, (matrix, ahead) in product(places, ((self.k, _SOON), (self.v, 0))):
-                        row = matrix.address(segment.keys[at + ahead])
-                        prefetch_row(row, matrix.channels * variant.stored_bytes, level=1)
+                    for at in places:
+                        if variant.lanes > 1:
+                            self._fetch_now(self.k, segment.keys[at + _SOON])
+                        self._fetch_now(self.v, segment.keys[at])
 
         self._fetch_ahead(note, "q", self.k)
         addresses = [note.query] if variant.blocked else [self._query(index, lane) for lane in range(variant.lanes)]
@@ -181,8 +186,9 @@ class _Job(Batches):
                     row = self.k.address(plan_keys[smaller(later + key, streamed - 1)])
                     for offset in range(0, len(parts) * width * size, CACHE_LINE):
                         Pointer(row + (done - key * self.v.channels) * size, I8).prefetch(offset, level=1)
-                    with when((constant(I64, 0) + channel).equals(0)):
-                        prefetch_row(self.v.address(segment.keys[at + _SOON]), self.v.channels * size, level=1)
+                    if variant.lanes > 1:
+                        with when((constant(I64, 0) + channel).equals(0)):
+                            self._fetch_now(self.v, segment.keys[at + _SOON])
 
         self._fetch_ahead(note, "out", self.v)
         for parts, sums in steps.accumulate_values(variant, segment, walk, self.v, fetch_keys):

@@ -20,8 +20,7 @@ from attnbench.kernels.plan.locality import locality_of
 from attnbench.kernels.plan.pieces import cut
 from attnbench.kernels.plan.ranks import keys_before
 from attnbench.kernels.plan.windows import Windows
-from attnbench.masks.mask import Mask, concatenated_ranges
-from attnbench.memory import require_memory
+from attnbench.masks.mask import Mask
 
 _JOBS_PER_THREAD = 48  # the last job to finish then wastes about 1% of the time
 _LEAST_JOB = 8_000  # cycles
@@ -29,6 +28,7 @@ _LONGEST_JOB = 20_000_000  # cycles; Ctrl-C is seen between jobs
 _PIECES_PER_THREAD = 8  # a row or window that is more than one of these is cut
 _LEAST_BLOCKED_ROWS = 96  # in a job; fewer would not use a block of keys often enough
 _NEAR = 2 << 20  # bytes of all heads' K and V; below this, no key is prefetched
+_LONG_RUN = 64  # keys
 _FEW_USES = 8  # of each key; then many uses are the first, and find it in no cache
 _FAR = 10 << 20  # bytes of one head's K and V; below this, prefetching every key costs more than it saves
 
@@ -109,7 +109,8 @@ def assemble(mask: Mask, work: Work, parts: Parts) -> Schedule:
         for stage in stages:
             row, head = np.divmod(stage.arrays["rows"], work.folded)
             stage.arrays["rows"] = row << fold_bits(work.folded) | head  # -1 stays negative
-    return Schedule(stages, len(owner), parts.describe(work.variant))
+    blocks = ", in blocks of keys" if stages[0].variant.blocked else ""
+    return Schedule(stages, len(owner), parts.describe(work.variant) + blocks)
 
 
 def _longest_piece(lengths: NDArray[np.int64], cost_each: float, work: Work) -> int:
@@ -144,10 +145,9 @@ def _tile_stage(mask: Mask, windows: Windows, work: Work) -> Stage:
 
 
 def _short_window_stage(mask: Mask, windows: Windows, work: Work) -> Stage:
-    require_memory(10 * windows.key_counts.sum(), "the row kernel's list of keys")
-    lengths, offsets = windows.stops - windows.starts, np.concatenate(([0], np.cumsum(windows.key_counts)))
-    stage = _row_stage(mask, windows.rows, offsets, concatenated_ranges(windows.starts, lengths), work)
-    stage.arrays["bits"] = np.pad(np.repeat(windows.bits[:, 0].astype(np.uint8), lengths), (0, BITS_SLACK))
+    offsets, keys, bits = windows.key_lists()
+    stage = _row_stage(mask, windows.rows, offsets, keys, work)
+    stage.arrays["bits"] = np.pad(bits, (0, BITS_SLACK))
     return stage
 
 
@@ -169,10 +169,11 @@ def _row_stage(
     if variant.edge_bias and pieces.first.any():
         arrays["ranks"] = keys_before(mask, arrays["rows"], keys.take(firsts, mode="clip")[:, None])
     head_bytes, sizes = mask.shape[1] * (work.d + work.dv) * variant.stored_bytes, {}
+    is_sequential = lanes == 1 and mask.nnz > _LONG_RUN * len(mask.starts)  # then the CPU's own prefetcher does better
     if head_bytes * work.units > _NEAR and not variant.blocked:
         if not is_scattered(keys):
             arrays["offsets"], arrays["fetch"] = new_keys(np.append(firsts, offsets[-1]), keys, mask.shape[1])
-        elif head_bytes > _FAR or len(keys) <= _FEW_USES * mask.shape[1]:
+        elif not is_sequential and (head_bytes > _FAR or len(keys) <= _FEW_USES * mask.shape[1]):
             sizes["streamed"] = len(keys)
     buffers = row_buffers(variant, work.d, work.dv)
     return Stage(rows_job, variant, arrays, buffers, costs.entry * pieces.length + costs.row, sizes)

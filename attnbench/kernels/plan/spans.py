@@ -8,7 +8,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
 from attnbench.kernels.jit import jit
-from attnbench.masks.mask import Mask
+from attnbench.masks.mask import Mask, concatenated_ranges
 from attnbench.memory import require_memory
 
 
@@ -30,6 +30,12 @@ class Windows:
 
     def sum_by_window(self, per_span: NDArray[Any]) -> NDArray[np.int64]:
         return np.diff(np.concatenate(([0], np.cumsum(per_span, dtype=np.int64)))[self.offsets])
+
+    def key_lists(self) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.uint8]]:
+        """For windows of up to eight rows: their offsets, their keys one by one, and each key's bits."""
+        require_memory(10 * self.key_counts.sum(), "the row kernel's list of keys")
+        lengths, offsets = self.stops - self.starts, np.concatenate(([0], np.cumsum(self.key_counts)))
+        return offsets, concatenated_ranges(self.starts, lengths), np.repeat(self.bits[:, 0].astype(np.uint8), lengths)
 
 
 def in_windows(order: NDArray[Any], height: int) -> NDArray[np.int32]:

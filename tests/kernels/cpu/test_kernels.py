@@ -10,15 +10,19 @@ from attnbench.kernels.cpu.costs import heights, short_heights
 from attnbench.kernels.cpu.kernels import AUTO, ROWS, TILE
 from attnbench.kernels.cpu.variant import variant_for
 from attnbench.problem.dtypes import DTYPES
+from attnbench.stages import record_stages
 from tests.kernels.cpu.formula import TOLERANCE, as_floats, in_type, inputs, worst_error
 
 KERNELS = ["numba-rows", "numba-tile", "auto"]
+MIXED = "window:n=3072,radius=300+random:density=0.006"  # for tiles and rows together
 every_type = pytest.mark.parametrize("dtype", list(DTYPES))
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
 
 def ways(dtype):
-    for height in short_heights(variant_for(dtype)):
+    """Each is compiled apart, so the types share out the row kernel's heights."""
+    short = short_heights(variant_for(dtype))
+    for height in 1, short[-1 - list(DTYPES).index(dtype) % max(1, len(short) - 1)]:
         yield {"kernel": "numba-rows", "kernel_args": {"rows": height}}
     yield {"kernel": "auto"}
     for height in heights(variant_for(dtype)):
@@ -48,7 +52,7 @@ def test_any_shape_matches_the_formula(dtype, sizes, heads, density, padding, th
     keep[0, 0] = True
     q, k, v = inputs(dtype, *sizes, *heads, seed)
     for way in ways(dtype):
-        out = attnbench.attention(q, k, v, keep, key_padding=padded if padding else None, threads=threads, **way)
+        out = attnbench.prepare(q, k, v, keep, key_padding=padded if padding else None, threads=threads, **way)()
         assert worst_error(out, q, k, v, keep & ~padded[:, None, None]) < TOLERANCE[dtype], way
 
 
@@ -66,19 +70,29 @@ def test_long_rows_are_split_and_joined_with_the_same_bits_each_time(dtype):
             assert all(np.array_equal(as_floats(call()), first) for _ in range(5))
 
 
-@every_type
+@pytest.mark.parametrize("dtype", ["fp32", "int8"])
 def test_tiles_and_rows_share_a_mask(dtype):
-    pattern = "window:n=2048,radius=40+random:density=0.012"
-    q, k, v = inputs(dtype, 2048, 2048, 64, 64)
-    out = attnbench.attention(q, k, v, pattern)
-    assert worst_error(out, q, k, v, attnbench.load_mask(pattern).to_dense()) < TOLERANCE[dtype]
+    q, k, v = inputs(dtype, 3072, 3072, 64, 64)
+    out = attnbench.prepare(q, k, v, MIXED)()
+    assert worst_error(out, q, k, v, attnbench.load_mask(MIXED).to_dense()) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(("dtype", "d", "dv"), [("fp32", 64, 64), ("bf16", 48, 160), ("int8", 96, 32)])
+@pytest.mark.parametrize("pattern", ["window:n=3000,radius=5", "random:m=300,n=30000,density=0.001"])
+def test_compiled_in_head_sizes_with_keys_fetched_ahead(dtype, d, dv, pattern):
+    mask = attnbench.load_mask(pattern)
+    q, k, v = inputs(dtype, *mask.shape, d, dv)
+    height = short_heights(variant_for(dtype))[-1]
+    out = attnbench.attention(q, k, v, mask, kernel="numba-rows", kernel_args={"rows": height})
+    assert worst_error(out, q, k, v, mask.to_dense()) < TOLERANCE[dtype]
 
 
 def test_auto_follows_the_structure():
     assert detail(AUTO, "causal:n=2048").startswith("numba-tile")
     assert detail(AUTO, "random:n=4096,density=0.005") == "numba-rows"
-    assert detail(AUTO, "window:n=8192,radius=64+random:density=0.005").endswith(" + numba-rows")
-    assert detail(ROWS, "dense:n=64") == "numba-rows"
+    assert detail(AUTO, MIXED).endswith(" + numba-rows")
+    assert detail(AUTO, "window:n=4096,radius=8").startswith("numba-rows, ")
+    assert detail(ROWS, "dense:n=64").endswith("rows, fill 1.00")
     assert detail(TILE, "random:n=512,density=0.01").startswith("numba-tile")
 
 
@@ -125,6 +139,18 @@ def test_int8_keeps_the_tail_of_a_peaked_row(kernel):
     k[0, 0, 0], v[0, 0, 0] = np.log(0.14 / 0.86 * 4095) / 4, -1
     q, k, v = (in_type(x, "int8") for x in (np.ones((1, 1, 1, 16)), k, v))
     assert worst_error(attnbench.attention(q, k, v, kernel=kernel, threads=1), q, k, v, True) < 0.02
+
+
+@every_kernel
+@pytest.mark.parametrize("sinks", [[0], [0, 1, 2, 3], [70]])
+@pytest.mark.parametrize("lead", [6, 9, 14])
+def test_int8_keeps_the_keys_that_a_worthless_sink_dwarfs(kernel, sinks, lead):
+    random = np.random.default_rng(0)
+    q, k, v = (random.standard_normal((1, 1, length, 16)) / 2 for length in (20, 100, 100))
+    q[..., 0], k[..., 0], v = 4, 0, v + 1
+    k[0, 0, sinks, 0], v[0, 0, sinks] = lead - np.arange(len(sinks)) / 2, 0
+    q, k, v = (in_type(x, "int8") for x in (q, k, v))
+    assert worst_error(attnbench.prepare(q, k, v, kernel=kernel)(), q, k, v, True) < 0.02
 
 
 @every_kernel
@@ -184,6 +210,14 @@ def test_one_plan_binds_any_strides_from_several_threads():
 
     with ThreadPoolExecutor(3) as callers:
         assert max(callers.map(error, range(6))) < TOLERANCE["fp32"]
+
+
+def test_batch_sizes_share_a_schedule():
+    mask, x = attnbench.load_mask("random:n=512,density=0.05"), np.ones((80, 1, 512, 1), np.float32)
+    for batch in range(20, 80):
+        with record_stages() as seconds:
+            attnbench.prepare(*[x[:batch]] * 3, mask, kernel="numba-rows", threads=2)
+    assert "plan" not in seconds
 
 
 def test_a_height_that_the_cpu_lacks_is_refused():

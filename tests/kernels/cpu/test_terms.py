@@ -44,13 +44,23 @@ def test_all_the_terms_together(way, dtype, seed):
     reference.check(kernel, with_every_term(mask, dtype, 2, 3, 1, axes, int(random.choice([1, 3])), padding), **tuning)
 
 
-@pytest.mark.parametrize("term", ["bias", "alibi"])
-def test_terms_where_tiles_and_rows_share_a_mask(term):
-    mask = attnbench.load_mask("window:n=2048,radius=64+random:density=0.006")
-    terms = {"bias": Bias((1, 1, *mask.shape), np.dtype("f4"))} if term == "bias" else {"alibi": True, "lse": True}
-    assert " + " in reference.check(
-        AUTO, attnbench.Problem((mask,), 1, 1, 1, 120, 120, DTYPES["fp32"], 0.1, 2, **terms)
-    )
+def test_terms_where_tiles_and_rows_share_a_mask():
+    mask = attnbench.load_mask("window:n=3072,radius=300+random:density=0.006")
+    terms = {"bias": Bias((1, 1, 1, 3072), np.dtype("f4")), "alibi": True, "lse": True}
+    assert " + " in reference.check(AUTO, attnbench.Problem((mask,), 1, 1, 1, 64, 64, DTYPES["fp32"], 0.1, 2, **terms))
+
+
+@pytest.mark.parametrize("has_terms", [False, True])
+@pytest.mark.parametrize(("m", "n"), [(300, 900), (40, 9000)])  # rows in two batches; rows in several segments
+def test_keys_taken_in_blocks(has_terms, m, n):
+    random = np.random.default_rng(0)
+    keep = random.random((m, n)) < 0.3
+    keep[3], keep[5, n // 8 :] = False, False
+    padding = np.stack([random.random(n) < 0.2, np.ones(n, bool)])
+    problem = replace(with_every_term(attnbench.Mask.from_dense(keep), "fp32", 2, 1, 1, padding=padding), d=70, dv=60)
+    if not has_terms:
+        problem = replace(problem, bias=None, edge_bias=None, alibi=False, softcap=None, sinks=False, lse=False)
+    assert reference.check(ROWS, problem, rows=1).endswith("in blocks of keys")
 
 
 @pytest.mark.parametrize("way", ["short", "tile"])

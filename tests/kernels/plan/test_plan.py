@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import attnbench
 from attnbench.kernels.plan.division import divide, loose_entries
 from attnbench.kernels.plan.pieces import cut
+from attnbench.kernels.plan.ranks import keys_before
 from attnbench.kernels.plan.windows import estimate_fill, plan_windows
 
 seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -54,6 +55,14 @@ def test_a_division_gives_each_entry_to_one_kernel(keep, entry, partial):
     np.add.at(covered, (np.repeat(rows, np.diff(offsets)), keys), 1)
     assert np.array_equal(covered, keep)
     assert {*rows, *tiled.rows.ravel()} - {-1} == set(range(len(keep)))
+
+
+@seeded
+@given(keep=dense_masks(), seed=st.integers(0, 1000))
+def test_ranks_count_the_keys_before(keep, seed):
+    keys = np.random.default_rng(seed).integers(0, keep.shape[1], len(keep))
+    wanted = [row[:key].sum() for row, key in zip(keep, keys, strict=True)]
+    assert list(keys_before(attnbench.load_mask(keep), np.arange(len(keep)), keys)) == wanted
 
 
 @seeded
