@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from attnbench.api.masks import broadcasts
-from attnbench.kernels.cpu.arguments import LOG2_E
-from attnbench.kernels.cpu.arguments import pack_call
+from attnbench.kernels.cpu.arguments import LOG2_E, pack_call
 from attnbench.kernels.cpu.direct.choice import Launch
 from attnbench.kernels.cpu.direct.launch import find_launch, run_launch
 from attnbench.pytorch.tensors import OnPytorchThreads, default_tensor_threads

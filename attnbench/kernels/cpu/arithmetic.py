@@ -143,8 +143,10 @@ class Arithmetic:
         return sums.convert("sitofp", F32) if sums.is_integer else sums
 
     def probability(self, below_top: Value) -> Value:
-        """2**x, as precisely as the type needs."""
+        """2**x, as precisely as the type needs. Where tiles use bytes it has their scale, so that partials join."""
         weight = exp2(below_top, _EXP2_DEGREE.get(self.dtype))
+        if self.pack == 4:
+            return weight * _BYTE_STEPS
         return select(below_top.equals(-math.inf), -0.0, weight) if self.careful else weight
 
     def probability_word(self, below_top: list[Value]) -> Value:
