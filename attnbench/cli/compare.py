@@ -52,7 +52,7 @@ def compare(
     style: Annotated[Literal["table", "markdown", "json"], typer.Option("--format", help="How to print.")] = "table",
     **options: Any,
 ) -> None:
-    """Is the new kernel slower than the old, or wrong? Exit status 1 if so."""
+    """Fail if the new kernel is slower than the old, or wrong."""
     from attnbench.reports.comparison import REGRESSIONS
     from attnbench.results.layout import as_markdown, as_text
 

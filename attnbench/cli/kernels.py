@@ -10,7 +10,7 @@ import typer
 def kernels(
     style: Annotated[Literal["table", "json"], typer.Option("--format", help="How to print the list.")] = "table",
 ) -> None:
-    """List the kernels that can run here, and for the rest why not and what to install."""
+    """List the kernels, and what those that cannot run need."""
     from attnbench.bench.selection import list_kernels
     from attnbench.results.layout import wrapped
 

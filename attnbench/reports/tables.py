@@ -193,7 +193,7 @@ def _standings_table(summary: Summary) -> Table:
 def _standings_caption(summary: Summary) -> str:
     shared = [one for contest in summary.contests for one in summary.timed if one.case in contest.shared_cases]
     if not shared:
-        return "No case has a time from every kernel, so there are no means: choose kernels with --kernel."
+        return "No case has an undisturbed time from every kernel, so there are no means. --kernel chooses fewer."
     sizes = {contest.name: len(contest.shared_cases) for contest in summary.contests}
     listed = ", ".join(f"{size:,} in {name}" for name, size in sizes.items())
     cases = counted(sizes[""], "case") if "" in sizes else f"cases ({listed})"

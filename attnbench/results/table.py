@@ -89,6 +89,8 @@ class _OneProblem:
         words |= {name: f"{name}={first[name]}" for name in ("batch", "heads", "d", *self._also_named)} | {
             "dtype": ", ".join(self._types)
         }
+        if first["inputs"] == first["mask"]:
+            words["inputs"] = ""
         order = dict.fromkeys(["batch", "heads", "kv_heads", "d", "dv", "dtype", *words])
         options = [words[name].replace("=", " ", 1) for name in order if name not in ("threads", "cache")]
         devices = {}

@@ -84,6 +84,14 @@ def test_repeated_options_make_a_grid_in_which_no_kernel_runs_twice(folder):
         assert float(rows[1]["speedup"]) == pytest.approx(ratio, 1e-4)
 
 
+def test_a_sweep_of_a_folder_needs_no_config(folder):
+    (folder / "masks").mkdir()
+    for n in (3, 4):
+        (folder / f"masks/{n}.mtx").write_text(MATRIX.format(n=n))
+    lines = attnbench("sweep", "--mask", "masks", "--d", "4", "--d", "8", "--dry-run", *kernels("good")).stdout
+    assert [line.split()[1:4:2] for line in lines.splitlines()] == [[f"masks/{n}.mtx", d] for n in (3, 4) for d in "48"]
+
+
 @pytest.mark.parametrize("name", ["r.json", "r.jsonl"])
 def test_a_full_disk_loses_neither_the_old_results_nor_the_new(folder, name):
     old = json.dumps({"schema": 1, "status": "skipped", "reason": "x" * 10**6})
