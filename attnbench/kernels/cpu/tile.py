@@ -17,7 +17,7 @@ from attnbench.kernels.cpu.terms import add_biases, cap_scores, open_terms
 from attnbench.kernels.cpu.tile_softmax import KEY_MULTIPLE, STATE_ROWS, softmax
 from attnbench.kernels.cpu.variant import Variant, inline, pointer
 
-_BLOCK = 64  # keys
+_BLOCK, _BYTE_BLOCK = 128, 64  # keys; 8-bit weights are taken against their block's top, so their blocks are shorter
 _LIST = 1024
 _FETCHED_BYTES = 256 << 10  # for one list, and still cached when its turn comes
 _ALIASING_STRIDE = 2048  # rows this far apart share a few of the cache's sets, and evict each other
@@ -40,7 +40,7 @@ def tile_buffers(variant: Variant, d: int, dv: int) -> list[int]:
         32 * (_LIST + variant.lanes),
         _BLOCK * max(padded_d, padded_dv) * variant.real_bytes,
         partial_size(variant, dv),
-        _BLOCK * variant.lanes if variant.pack == 4 else 0,
+        _BYTE_BLOCK * variant.lanes if variant.pack == 4 else 0,
         term_scratch_size(variant, _BLOCK),
     ]
 
@@ -140,11 +140,11 @@ def _attend(
     weights, terms = _buffer(args, scratch, _BYTES) if variant.pack == 4 else scores, _buffer(args, scratch, _TERMS)
     is_raw = 0 if is_copied and variant.pack < 4 else 1
     stages_values = variant.pack > 1 or (is_raw and (variant.is_widened or args.v_row % _ALIASING_STRIDE == 0))
-    every_lane, first = (2 << (variant.lanes - 1)) - 1, 0
+    every_lane, block, first = (2 << (variant.lanes - 1)) - 1, _BYTE_BLOCK if variant.pack == 4 else _BLOCK, 0
     while first < length:
         count = length - first
-        if count > _BLOCK:  # two halves beat a full block and a stub
-            count = _BLOCK if count >= 2 * _BLOCK else count // (2 * KEY_MULTIPLE) * KEY_MULTIPLE
+        if count > block:  # two halves beat a full block and a stub
+            count = block if count >= 2 * block else count // (2 * KEY_MULTIPLE) * KEY_MULTIPLE
         at = listed + 8 * first
         keys, values, bits = pointer(at, np.int64), pointer(at + _COLUMN, np.int64), pointer(at + 2 * _COLUMN, np.int64)
         kept_by_all = every_lane

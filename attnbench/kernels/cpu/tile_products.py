@@ -1,13 +1,16 @@
 """The matrix products of the tile kernels, forward and backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from attnbench.kernels.cpu.simd import Pointer, Value, Variable, broadcast, loop, when
 from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.cpu.vectors import row_chunks, transpose
 
-UNROLL = 2  # of the innermost loops
+
+def positions(variant: Variant, depth: Any) -> Iterator[Value]:
+    """The innermost loop of a product, over the words of `depth` elements."""
+    return loop(0, (depth + variant.pack - 1) // variant.pack, unroll=max(2, variant.lanes // variant.width))
 
 
 def staged_pitch(variant: Variant, channels: Any) -> Value:
@@ -83,7 +86,7 @@ def multiply_strip(
     """Some keys' rows, by address, against the window's columns. Unless `is_raw`, they are words already."""
     words = _as_words(variant, rows, channels, staged, is_raw)
     sums = Products(variant, len(rows), variant.lanes // variant.width)
-    for word in loop(0, (channels + variant.pack - 1) // variant.pack, unroll=UNROLL):
+    for word in positions(variant, channels):
         vectors = lane_vectors(variant, columns, word)
         sums.add([row[word] for row in words], vectors)
     return sums

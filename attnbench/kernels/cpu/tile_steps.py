@@ -14,6 +14,7 @@ from llvmlite import ir
 from attnbench.kernels.cpu.arguments import row_address
 from attnbench.kernels.cpu.partials import TOP, TOTAL, normaliser, row_factor, watch_for_nan
 from attnbench.kernels.cpu.simd import (
+    CACHE_LINE,
     I1,
     I32,
     Pointer,
@@ -29,10 +30,10 @@ from attnbench.kernels.cpu.simd import (
     when,
 )
 from attnbench.kernels.cpu.tile_products import (
-    UNROLL,
     Products,
     lane_vectors,
     multiply_strip,
+    positions,
     stage_columns,
     staged_pitch,
     strip_sizes,
@@ -147,8 +148,9 @@ def accumulate_values(
     width, lanes = variant.width, variant.lanes
     for first, size in strips(dv, strip_sizes(variant, lanes // width, most=16 if lanes == width else 8, least=1)):
         added = Products(variant, size, lanes // width)
-        for word in loop(0, count // variant.pack, unroll=UNROLL):
+        for word in positions(variant, count):
             row, vectors = Pointer(v_rows[word], variant.word) + first, lane_vectors(variant, weights, word)
+            row.prefetch(CACHE_LINE // variant.real_bytes, level=1)  # the hardware cannot follow a column of V
             added.add([row[i] for i in range(size)], vectors, are_weights=True)
         factors = [state.load(FACTORS * lanes + lane, width) for lane in range(0, lanes, width)]
         for i in range(size):

@@ -11,16 +11,19 @@ from attnbench.kernels.cpu.simd import (
     CACHE_LINE,
     F32,
     I8,
+    I16,
     I32,
     I64,
     Pointer,
     Value,
+    call,
     constant,
     first_lanes,
     fma,
     larger,
     library_function,
     loop,
+    select,
     shuffle,
     strips,
     when,
@@ -57,10 +60,10 @@ def prefetch_row(address: Value, size: Value | int, level: int = 2) -> None:
 
 
 @cache
-def _exp2_coefficients(degree: int) -> list[float]:
-    """A near-minimax fit on [-0.5, 0.5], highest power first. It is exactly 1 at 0, so rescaling cannot drift."""
+def _exp2_coefficients(degree: int, start: float = -0.5) -> list[float]:
+    """A near-minimax fit on [start, start + 1], highest power first. It is exactly 1 at 0, so nothing drifts."""
     slope = np.polynomial.Polynomial([math.log(2) ** i / math.factorial(i) for i in range(1, 20)])
-    fit = np.polynomial.Chebyshev.interpolate(slope, degree - 1, domain=[-0.5, 0.5])
+    fit = np.polynomial.Chebyshev.interpolate(slope, degree - 1, domain=[start, start + 1])
     return [*map(float, fit.convert(kind=np.polynomial.Polynomial).coef[::-1]), 1.0]
 
 
@@ -86,7 +89,13 @@ def exp2_factors(x: Value, degree: int, times: float = 1.0) -> tuple[Value, Valu
 
 def exp2(x: Value, degree: int | None = None) -> Value:
     """To the type's full precision, unless a lower polynomial `degree` is given."""
-    power, scale = exp2_factors(x, degree or (5 if x.kind == F32 else 10))
+    degree = degree or (5 if x.kind == F32 else 10)
+    if x.kind == F32 and x.width == 16:  # AVX-512 has `x - floor(x)` and `y * 2**floor(x)`
+        unmasked = x.ir, I16(-1), I32(4)
+        rest = call("llvm.x86.avx512.mask.reduce.ps.512", x.ir.type, x.ir, I32(9), *unmasked)
+        power = _polynomial(rest, _exp2_coefficients(degree, 0))
+        return select(x < -126, 0, call("llvm.x86.avx512.mask.scalef.ps.512", x.ir.type, power.ir, x.ir, *unmasked))
+    power, scale = exp2_factors(x, degree)
     return power * scale
 
 

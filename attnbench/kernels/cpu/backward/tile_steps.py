@@ -22,7 +22,7 @@ from attnbench.kernels.cpu.simd import (
     select,
     strips,
 )
-from attnbench.kernels.cpu.tile_products import UNROLL, Products, multiply_strip, staged_pitch, strip_sizes
+from attnbench.kernels.cpu.tile_products import Products, multiply_strip, positions, staged_pitch, strip_sizes
 from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.cpu.vectors import Part, row_chunks
 
@@ -90,7 +90,7 @@ def add_products(
                 for at, _ in parts[:: CACHE_LINE // variant.cpu.vector_bytes]:
                     row.prefetch(at, level=1)
             added = Products(variant, size, len(parts))
-            for word in loop(0, depth // variant.pack, unroll=UNROLL):
+            for word in positions(variant, depth):
                 vectors = [staged.view(variant.word).load(word * pitch + at, width) for at, _ in parts]
                 added.add([factor(first + i, word) for i in range(size)], vectors)
             for i, row in enumerate(rows):
