@@ -6,59 +6,76 @@ with no dot product must be widened. A copy that lasts from job to job pays for 
 Key j is copied to slot `j & mask`, and `tags` says which key each slot holds.
 """
 
-from typing import Any, NamedTuple
-
-import numpy as np
-
 from attnbench.kernels.cpu.pool import KEPT_BYTES
-from attnbench.kernels.cpu.simd import CACHE_LINE, Pointer, Value, loop
-from attnbench.kernels.cpu.variant import Variant, inline, pointer, step
+from attnbench.kernels.cpu.row_steps import Matrix
+from attnbench.kernels.cpu.simd import (
+    CACHE_LINE,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    Variable,
+    constant,
+    larger,
+    loop,
+    loop_while,
+    smaller,
+    when,
+)
+from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.cpu.vectors import row_chunks
 
 _MOST_SLOTS = 16384
-_TAG_BYTES = 4 * _MOST_SLOTS
+_HEADER_BYTES = 4 * _MOST_SLOTS + CACHE_LINE  # the tags, and the addresses of the head whose rows are copied
 _FAR_APART = 1024  # bytes between rows
-_K_HELD, _V_HELD = -1, -2  # words before the scratch memory: the addresses of the head whose rows are copied
 
 
-class Copies(NamedTuple):
-    mask: int  # 0 if copies would not help
-    tags: int
-    k: int
-    k_row: int
-    v: int
-    v_row: int
+class KeyCopies:
+    """Writes code. The copies are empty at first, unless the thread's last job had the same K and V."""
 
+    def __init__(self, variant: Variant, k: Matrix, v: Matrix, n: Value, scratch: Value) -> None:
+        self.variant, self.originals = variant, (k, v)
+        element = variant.real_bytes if variant.is_widened else variant.stored_bytes
+        k_row, v_row = (constant(I64, CACHE_LINE - 1) + x.channels * element & -CACHE_LINE for x in (k, v))
+        slots = Variable(constant(I64, _MOST_SLOTS))
+        for _ in loop_while(lambda: slots.value * (k_row + v_row) > KEPT_BYTES - _HEADER_BYTES):
+            slots.value >>= 1
+        k_far, v_far = (
+            larger(x.stride, -x.stride) >= larger(2 * row, _FAR_APART) for x, row in ((k, k_row), (v, v_row))
+        )
+        self.would_help = (k_far | v_far | variant.is_widened) & (slots.value > 0)
+        self.slots, self.tags = slots.value, Pointer(scratch - _HEADER_BYTES, I32)
+        used = smaller(self.slots, n)
+        start = self.tags.address - used * (k_row + v_row)
+        self.matrices = Matrix(start, k_row, k.channels), Matrix(start + used * k_row, v_row, v.channels)
 
-@inline
-def _row_size(variant: Any, channels: int) -> int:
-    size = channels * (variant.real_bytes if variant.is_widened else variant.stored_bytes)
-    return (size + CACHE_LINE - 1) & -CACHE_LINE
+        held = Pointer(scratch, I64) + -2
+        with when(self.would_help & (held[0].equals(v.start) & held[1].equals(k.start) ^ 1)):
+            held[0], held[1] = v.start, k.start
+            for slot in loop(0, used, 16):
+                self.tags[slot] = constant(I32, -1, 16)
 
+    def slot(self, key: Value) -> Value:
+        return key.convert("sext", I64) & self.slots - 1
 
-@inline
-def open_copies(variant: Any, args: Any, task: Any, scratch: int) -> Copies:
-    """Those of the task's head. They are empty unless the thread's last job had the same head."""
-    k_row, v_row, slots = _row_size(variant, args.d), _row_size(variant, args.dv), _MOST_SLOTS
-    while slots * (k_row + v_row) > KEPT_BYTES - _TAG_BYTES - CACHE_LINE:
-        slots >>= 1
-    are_far_apart = abs(args.k_row) >= max(_FAR_APART, 2 * k_row) or abs(args.v_row) >= max(_FAR_APART, 2 * v_row)
-    mask = max(slots - 1, 0) if are_far_apart or variant.is_widened else 0
-    held, tags = pointer(scratch, np.int64), scratch - CACHE_LINE - _TAG_BYTES
-    if mask and (held[_K_HELD] != task.k or held[_V_HELD] != task.v):
-        held[_K_HELD], held[_V_HELD] = task.k, task.v
-        for slot in range(min(slots, args.n)):
-            pointer(tags, np.int32)[slot] = -1
-    k = tags - min(slots, args.n) * (k_row + v_row)
-    return Copies(mask, tags, k, k_row, k + min(slots, args.n) * k_row, v_row)
+    def holds(self, key: Value) -> Value:
+        return self.tags[self.slot(key)].equals(key)
 
+    def find_missing(self, keys: Pointer, count: Value, missing: Pointer) -> Value:
+        """Returns how many there are."""
+        found = Variable(constant(I64, 0))
+        for at in loop(0, count, unroll=2):
+            missing[found.value] = key = keys[at]
+            found.value += (self.holds(key) ^ 1).convert("zext", I64)
+        return found.value
 
-@step
-def copy_keys(variant: Variant, addresses: Pointer, count: Value, d: Value, dv: Value) -> None:
-    """`addresses` come in fours: a key's rows of K and V, and where each goes."""
-    for at in loop(0, count, 4):
-        for side, channels in enumerate((d, dv)):
-            row, copy = Pointer(addresses[at + side], variant.stored), Pointer(addresses[at + 2 + side], variant.word)
-            for parts in row_chunks(channels, variant.width * variant.pack, (4, 1)):
-                for part in parts:
-                    copy[part[0] // variant.pack] = variant.load_words(row, part)
+    def copy(self, keys: Pointer, count: Value) -> None:
+        variant = self.variant
+        for at in loop(0, count):
+            key, slot = keys[at], self.slot(keys[at])
+            self.tags[slot] = key
+            for original, copied in zip(self.originals, self.matrices, strict=True):
+                row, copy = Pointer(original.address(key), variant.stored), Pointer(copied.address(slot), variant.word)
+                for parts in row_chunks(original.channels, variant.width * variant.pack, (4, 1)):
+                    for part in parts:
+                        copy[part[0] // variant.pack] = variant.load_words(row, part)

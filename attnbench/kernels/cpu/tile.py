@@ -4,203 +4,248 @@ A window's keys are listed, without the padded ones, one list ahead of the arith
 find outside the cache are fetched a few at a time while the current one is computed.
 """
 
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from attnbench.kernels.cpu import tile_steps as steps
-from attnbench.kernels.cpu.arguments import Assignment, arguments_at, assignment_of
+from attnbench.kernels.cpu.arguments import arguments_at, assignment_of, row_address
 from attnbench.kernels.cpu.biases import term_scratch_size
-from attnbench.kernels.cpu.key_copies import Copies, copy_keys, open_copies
+from attnbench.kernels.cpu.key_copies import KeyCopies
 from attnbench.kernels.cpu.partials import partial_size
+from attnbench.kernels.cpu.row_steps import Matrix
+from attnbench.kernels.cpu.simd import (
+    I1,
+    I8,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    Variable,
+    constant,
+    larger,
+    loop,
+    loop_while,
+    select,
+    smaller,
+    when,
+)
 from attnbench.kernels.cpu.terms import add_biases, cap_scores, open_terms
+from attnbench.kernels.cpu.tile_keys import AT_ONCE, KeyCursor, KeyList, round_up, write_run
 from attnbench.kernels.cpu.tile_softmax import KEY_MULTIPLE, STATE_ROWS, softmax
-from attnbench.kernels.cpu.variant import Variant, inline, pointer
+from attnbench.kernels.cpu.variant import Fields, Variant, step
+from attnbench.kernels.cpu.vectors import prefetch_row
 
-_BLOCK, _BYTE_BLOCK = 128, 64  # keys; 8-bit weights are taken against their block's top, so their blocks are shorter
-_LIST = 1024
+_LIST = 1024  # keys
+_ROOM = _LIST + 2 * AT_ONCE
 _FETCHED_BYTES = 256 << 10  # for one list, and still cached when its turn comes
 _ALIASING_STRIDE = 2048  # rows this far apart share a few of the cache's sets, and evict each other
-_QUERIES, _SUMS, _SCORES, _STATE, _LANE_ROWS, _LISTS, _WANTED, _STAGED, _UNUSED_ROW, _BYTES, _TERMS = range(11)
-_COLUMN = 8 * (_LIST + KEY_MULTIPLE)  # a list is four columns: rows of K, rows of V, lane bits, and keys for the biases
 _BYTE_ROUNDS = 3  # times that a block's 8-bit weights may be taken against a lower top
+(
+    _QUERIES, _SUMS, _SCORES, _STATE, _STAGED, _BYTES, _TERMS, _LANE_ROWS, _UNUSED_ROW, _KEYS, _BITS, _KEY_ROWS,
+    _NEW_KEYS, _WANTED,
+) = range(_BUFFERS := 14)  # fmt: skip
+
+
+def _block_keys(variant: Variant) -> int:
+    """8-bit weights are taken against their block's top score, so their blocks are shorter."""
+    return 64 if variant.pack == 4 else 128
 
 
 def tile_buffers(variant: Variant, d: int, dv: int) -> list[int]:
     """The bytes of each scratch buffer."""
-    row = variant.lanes * variant.real_bytes
+    row, block = variant.lanes * variant.real_bytes, _block_keys(variant)
     padded_d, padded_dv = d + variant.width, dv + 2 * variant.width
     return [
         padded_d * row,
         padded_dv * row,
-        _BLOCK * row,
+        block * row,
         STATE_ROWS * row,
+        block * max(padded_d, padded_dv) * variant.real_bytes,
+        block * variant.lanes if variant.pack == 4 else 0,
+        term_scratch_size(variant, block),
         8 * variant.lanes,
-        2 * 4 * _COLUMN,
-        32 * (_LIST + variant.lanes),
-        _BLOCK * max(padded_d, padded_dv) * variant.real_bytes,
         partial_size(variant, dv),
-        _BYTE_BLOCK * variant.lanes if variant.pack == 4 else 0,
-        term_scratch_size(variant, _BLOCK),
+        2 * 4 * _ROOM,
+        2 * 8 * _ROOM,
+        2 * 8 * (block + AT_ONCE),
+        4 * _ROOM,
+        8 * (4 * _ROOM + 2 * variant.lanes),
     ]
 
 
-class _Cursor(NamedTuple):
-    """The next key to list, how many of the item's keys are left, and whether they are read from the copies."""
+class _Tiles:
+    """Writes the code of a job. Two lists of keys take turns: one is computed while the other's rows are fetched."""
 
-    span: int
-    key: int
-    left: int
-    is_copied: bool
+    def __init__(self, variant: Variant, args: Fields, task: Any, scratch: Value) -> None:
+        self.variant, self.args, self.task = variant, args, task
+        self.buffers = [scratch + Pointer(args.buffers, I64)[which] for which in range(_BUFFERS)]
+        self.queries, self.sums, self.scores, self.state, self.staged = (
+            Pointer(x, variant.real) for x in self.buffers[:_BYTES]
+        )
+        self.originals = Matrix(task.k, args.k_row, args.d), Matrix(task.v, args.v_row, args.dv)
+        self.copies = KeyCopies(variant, *self.originals, args.n, scratch)
+        self.cursor, self.uses_copies = KeyCursor(variant, args, task.padding), Variable(constant(I1, 0))
+        # The next list's keys that are likely not cached, or not yet copied, and the addresses of all rows to fetch.
+        self.new_keys, self.wanted = Pointer(self.buffers[_NEW_KEYS], I32), Pointer(self.buffers[_WANTED], I64)
+        self.new_count, self.wanted_count = (Variable(constant(I64, 0)) for _ in range(2))
+
+    def run(self) -> None:
+        task, item, opens = self.task, Variable(self.task.first - 1), Variable(constant(I1, 0))
+        length, turn = (Variable(constant(I64, 0)) for _ in range(2))
+        for _ in loop_while(lambda: item.value < task.end):  # the first round only lists
+            closes, is_copied, count = self.cursor.left.value.equals(0), self.uses_copies.value, length.value
+            next_item = item.value + closes.convert("zext", I64)
+            self.new_count.value = self.wanted_count.value = constant(I64, 0)
+            with when(next_item < task.end):
+                with when(closes):
+                    self._begin_listing(next_item)
+                length.value = self._list_keys(self._list(turn.value ^ 1))
+            with when(item.value >= task.first):
+                with when(opens.value):
+                    self._open(item.value)
+                self._attend(self._list(turn.value), count, is_copied)
+                with when(closes):
+                    self._close(item.value)
+            with when(self.uses_copies.value):  # only now are the slots of the last list free
+                self.copies.copy(self.new_keys, self.new_count.value)
+            item.value, opens.value, turn.value = next_item, closes, turn.value ^ 1
+
+    def _list(self, turn: Value) -> KeyList:
+        return KeyList(
+            Pointer(self.buffers[_KEYS], I32) + turn * _ROOM, Pointer(self.buffers[_BITS], I64) + turn * _ROOM
+        )
+
+    def _rows(self, item: Value) -> Pointer:
+        return Pointer(self.args.rows, I32) + item * self.variant.lanes
+
+    def _is_new(self, span: Value) -> Value:
+        return Pointer(self.args.fetch, I8)[span] > 0
+
+    def _address_lanes(self, item: Value, tensor: str, unused: Value, into: Pointer) -> None:
+        for lane in loop(0, self.variant.lanes):
+            row = self._rows(item)[lane]
+            into[lane] = select(row < 0, unused, row_address(self.args, self.task, tensor, row))
+
+    def _begin_listing(self, item: Value) -> None:
+        """An item's keys are copied if they fit, and if it shares keys with the item after it or the one before."""
+        cursor, copies, args, lanes = self.cursor, self.copies, self.args, self.variant.lanes
+        cursor.open(item)
+        self.uses_copies.value = constant(I1, 0)
+        with when(copies.would_help & (cursor.left.value > 0)):
+            is_shared = Variable(copies.holds(cursor.key.value.convert("trunc", I32)))
+            with when(item + 1 < self.task.end):
+                is_shared.value |= self._is_new(cursor.piece(item + 1)[0]) ^ 1
+            most = larger(cursor.left.value, cursor.stop - cursor.key.value)  # a piece may be part of a longer span
+            self.uses_copies.value = is_shared.value & ((copies.slots >= args.n) | (2 * most < copies.slots))
+        with when(args.prefetch > 0):
+            self._address_lanes(item, "q", self.task.q, self.wanted)
+            self._address_lanes(item, "out", self.task.out, self.wanted + lanes)
+            self.wanted_count.value = constant(I64, 2 * lanes)
+
+    def _list_keys(self, into: KeyList) -> Value:
+        """Also lists the new keys, and adds their rows to the wanted ones. Returns the list's length."""
+        args, cursor, copies, uses_copies = self.args, self.cursor, self.copies, self.uses_copies.value
+        fetches, block = args.prefetch > 0, _block_keys(self.variant)
+
+        def note_new_keys(span: Value, key: Value, length: Value) -> None:
+            with when(fetches & self._is_new(span) & (uses_copies ^ 1)):
+                write_run(self.new_keys + self.new_count.value, key, length)
+                self.new_count.value += length
+
+        fetchable = larger(
+            constant(I64, _FETCHED_BYTES) // ((args.d + args.dv) * self.variant.stored_bytes) & -block, block
+        )
+        most = select(fetches & self._is_new(cursor.span.value), smaller(fetchable, _LIST), _LIST)
+        limit = cursor.key.value + select(uses_copies, copies.slots, args.n)  # no two keys of a list may share a slot
+        count = cursor.take(into, constant(I64, 0), most, limit, note_new_keys)
+        with when(uses_copies):
+            self.new_count.value = copies.find_missing(into.keys, count, self.new_keys)
+        for matrices, is_wanted, mask in (
+            (self.originals, constant(I1, 1), -1),
+            (copies.matrices, uses_copies, copies.slots - 1),
+        ):
+            with when(is_wanted):
+                for matrix in matrices:
+                    _address_keys(
+                        matrix, mask, self.new_keys, self.new_count.value, self.wanted + self.wanted_count.value
+                    )
+                    self.wanted_count.value += self.new_count.value
+        return round_up(into, count, KEY_MULTIPLE)
+
+    def _attend(self, listed: KeyList, length: Value, is_copied: Value) -> None:
+        variant, args, block = self.variant, self.args, _block_keys(self.variant)
+        k_rows, v_rows = (Pointer(self.buffers[_KEY_ROWS], I64) + i * (block + AT_ONCE) for i in range(2))
+        is_raw = is_copied ^ 1 if variant.pack < 4 else constant(I1, 1)  # int8's keys are always made unsigned
+        is_aliased = (args.v_row & _ALIASING_STRIDE - 1).equals(0)
+        stages_values = is_raw & (is_aliased | variant.is_widened) | (variant.pack > 1)
+        first, pace = Variable(constant(I64, 0)), (self.wanted_count.value << 16) // larger(length, 1)
+
+        def fetch_share(key: Value, count: int) -> None:
+            """The wanted rows are fetched at an even pace, as the list's keys are scored."""
+            done = first.value + key
+            for row in loop(done * pace >> 16, (done + count) * pace >> 16):
+                prefetch_row(self.wanted[row], args.d * variant.stored_bytes)
+
+        for _ in loop_while(lambda: first.value < length):
+            left = length - first.value
+            halved = (left > block) & (left < 2 * block)  # two halves beat a full block and a stub
+            count = select(halved, left >> 1 & -KEY_MULTIPLE, smaller(left, block))
+            keys, bits = listed.keys + first.value, listed.bits + first.value
+            for original, copied, rows in zip(self.originals, self.copies.matrices, (k_rows, v_rows), strict=True):
+                matrix = Matrix(*(select(is_copied, *pair) for pair in zip(copied, original, strict=True)))
+                _address_keys(matrix, select(is_copied, self.copies.slots - 1, -1), keys, count, rows)
+            steps.score(
+                variant,
+                args,
+                self.queries,
+                k_rows,
+                bits,
+                count,
+                self.scores,
+                self.state,
+                self.staged,
+                is_raw,
+                fetch_share,
+            )
+            cap_scores.emit(variant, args.terms, self.scores, count)
+            add_biases.emit(variant, keys, bits, count, self.scores, self.buffers[_TERMS])
+            with when(stages_values):
+                steps.stage_values(variant, v_rows, count, args.dv, self.staged)
+            self._weigh_values(v_rows, count)
+            first.value += count
+
+    def _weigh_values(self, v_rows: Pointer, count: Value) -> None:
+        variant, dv, rounds_left = self.variant, self.args.dv, Variable(constant(I64, _BYTE_ROUNDS))
+        weights = Pointer(self.buffers[_BYTES], variant.real) if variant.pack == 4 else self.scores
+        for _ in loop_while(lambda: rounds_left.value > 0):
+            again = softmax(variant, self.scores, count, weights, self.state, self.sums, dv, rounds_left.value > 1)
+            steps.accumulate_values(variant, weights, v_rows, count, dv, self.sums, self.state)
+            rounds_left.value = select(again, rounds_left.value - 1, 0)
+
+    def _open(self, item: Value) -> None:
+        variant, args, task, addresses = self.variant, self.args, self.task, Pointer(self.buffers[_LANE_ROWS], I64)
+        self._address_lanes(item, "q", task.q, addresses)
+        steps.start_window(variant, args, addresses, self.queries, self.sums, self.state)
+        ranks = select(args.ranks > 0, args.ranks + item * (4 * variant.lanes), 0)
+        open_terms.emit(variant, args.terms, task.batch_item, task.head, self._rows(item), ranks, self.buffers[_TERMS])
+
+    def _close(self, item: Value) -> None:
+        variant, args, addresses = self.variant, self.args, Pointer(self.buffers[_LANE_ROWS], I64)
+        slot = Pointer(args.slots, I32)[item].convert("sext", I64)
+        self._address_lanes(item, "out", self.buffers[_UNUSED_ROW], addresses)
+        with when(slot >= 0):
+            for lane in loop(0, variant.lanes):
+                addresses[lane] = self.task.partials + (slot + lane) * args.partial_size
+        steps.finish_window(variant, args, self.task, self._rows(item), self.sums, self.state, addresses, slot >= 0)
 
 
-@inline
-def _buffer(args: Any, scratch: int, which: int) -> int:
-    return scratch + pointer(args.buffers, np.int64)[which]
+def _address_keys(matrix: Matrix, mask: Value | int, keys: Pointer, count: Value, into: Pointer) -> None:
+    for at in loop(0, count, AT_ONCE):
+        into[at] = matrix.address(keys.load(at, AT_ONCE).convert("sext", I64) & mask)
 
 
-@inline
-def _first_cursor(args: Any, task: Assignment, copies: Copies, item: int) -> _Cursor:
-    """Keys are copied if they fit, and if the next window shares the first of its own or the last one was copied."""
-    piece = pointer(args.pieces + 24 * item, np.int64)
-    span, key, count, is_copied = piece[0], piece[1], piece[2], False
-    if (
-        copies.mask
-        and count
-        and (args.n <= copies.mask + 1 or pointer(args.stops, np.int32)[span] - key + count <= copies.mask)
-    ):
-        is_shared = item + 1 < task.end and not pointer(args.fetch, np.uint8)[piece[3]]
-        is_copied = is_shared or pointer(copies.tags, np.int32)[key & copies.mask] == key
-    return _Cursor(span, key, count, is_copied)
-
-
-@inline
-def _list_keys(
-    variant: Any, args: Any, task: Assignment, copies: Copies, cursor: _Cursor, into: int, wanted_rows: int
-) -> tuple[_Cursor, int, int]:
-    """Returns the next cursor and the lengths of the list and of `wanted_rows`, which `copy_keys` also reads."""
-    starts, stops = pointer(args.starts, np.int32), pointer(args.stops, np.int32)
-    span_bits, fetch = pointer(args.bits, np.int64), pointer(args.fetch, np.uint8)
-    k_rows, v_rows = pointer(into, np.int64), pointer(into + _COLUMN, np.int64)
-    bits, padded = pointer(into + 2 * _COLUMN, np.int64), pointer(task.padding, np.uint8)
-    k_stride, v_stride, wanted, tags = (
-        args.k_row,
-        args.v_row,
-        pointer(wanted_rows, np.int64),
-        pointer(copies.tags, np.int32),
-    )
-    span, key, left, is_copied = cursor
-    count, wants, stop, lanes_kept = 0, 0, stops[span], span_bits[span]
-    prefetch, length, first_key = args.prefetch, min(left, _LIST), key
-    is_wanted = fetch[span] & prefetch
-    if is_wanted:
-        length = min(length, _BLOCK * max(1, _FETCHED_BYTES // (_BLOCK * (args.d + args.dv) * variant.stored_bytes)))
-    for taken in range(length):
-        if key == stop:
-            span += 1
-            key, stop, lanes_kept, is_wanted = starts[span], stops[span], span_bits[span], fetch[span] & prefetch
-        k_row, v_row = task.k + key * k_stride, task.v + key * v_stride
-        is_listed = 1 - padded[key] if task.padding and not variant.edge_bias else 1
-        if is_copied:
-            if taken and key - first_key > copies.mask:  # it might take the slot of a key in this list
-                length = taken
-                break
-            slot = key & copies.mask
-            k_rows[count], v_rows[count] = copies.k + slot * copies.k_row, copies.v + slot * copies.v_row
-            if tags[slot] != key and is_listed:
-                wanted[wants], wanted[wants + 1], wanted[wants + 2], wanted[wants + 3] = (
-                    k_row,
-                    v_row,
-                    k_rows[count],
-                    v_rows[count],
-                )
-                tags[slot], wants = key, wants + 4
-        else:
-            k_rows[count], v_rows[count] = k_row, v_row
-            if is_wanted:
-                wanted[wants], wanted[wants + 1] = k_row, v_row
-                wants += 2
-        bits[count] = lanes_kept
-        if variant.has_biases:
-            pointer(into + 3 * _COLUMN, np.int32)[count] = key
-        count, key = count + is_listed, key + 1
-    while count % KEY_MULTIPLE:  # repeat a key in use: any other might hold NaN
-        k_rows[count], v_rows[count], bits[count] = k_rows[count - 1], v_rows[count - 1], 0
-        count += 1
-    return _Cursor(span, key, left - length, is_copied), count, wants
-
-
-@inline
-def _attend(
-    variant: Any, args: Any, scratch: int, listed: int, length: int, is_copied: bool, wanted_count: int
-) -> None:
-    queries, sums = _buffer(args, scratch, _QUERIES), _buffer(args, scratch, _SUMS)
-    scores, state = _buffer(args, scratch, _SCORES), _buffer(args, scratch, _STATE)
-    staged, wanted = _buffer(args, scratch, _STAGED), _buffer(args, scratch, _WANTED)
-    weights, terms = _buffer(args, scratch, _BYTES) if variant.pack == 4 else scores, _buffer(args, scratch, _TERMS)
-    is_raw = 0 if is_copied and variant.pack < 4 else 1
-    stages_values = variant.pack > 1 or (is_raw and (variant.is_widened or args.v_row % _ALIASING_STRIDE == 0))
-    every_lane, block, first = (2 << (variant.lanes - 1)) - 1, _BYTE_BLOCK if variant.pack == 4 else _BLOCK, 0
-    while first < length:
-        count = length - first
-        if count > block:  # two halves beat a full block and a stub
-            count = block if count >= 2 * block else count // (2 * KEY_MULTIPLE) * KEY_MULTIPLE
-        at = listed + 8 * first
-        keys, values, bits = pointer(at, np.int64), pointer(at + _COLUMN, np.int64), pointer(at + 2 * _COLUMN, np.int64)
-        kept_by_all = every_lane
-        for i in range(count):
-            kept_by_all &= bits[i]
-        fetched, due = wanted_count * first // length, wanted_count * (first + count) // length
-        fetch = pointer(wanted + 8 * fetched, np.int64)
-        steps.score(
-            variant, queries, keys, count, args.d, args.score_scale, bits, kept_by_all != every_lane, scores, state,
-            staged, is_raw, fetch, due - fetched,
-        )  # fmt: skip
-        cap_scores(variant, args.terms, scores, count)
-        add_biases(variant, pointer(listed + 3 * _COLUMN + 4 * first, np.int32), bits, count, scores, terms)
-        if stages_values:
-            steps.stage_values(variant, values, count, args.dv, staged)
-        rounds_left = _BYTE_ROUNDS
-        while rounds_left:
-            again = softmax(variant, scores, count, weights, state, sums, args.dv, rounds_left > 1)
-            steps.accumulate_values(variant, weights, values, count, args.dv, sums, state)
-            rounds_left = rounds_left - 1 if again else 0
-        first += count
-
-
-@inline
-def _rows_of(variant: Any, args: Any, item: int) -> Any:
-    return pointer(args.rows + 4 * item * variant.lanes, np.int32)
-
-
-@inline
-def _open(variant: Any, args: Any, task: Assignment, scratch: int, item: int) -> None:
-    rows, addresses = _rows_of(variant, args, item), pointer(_buffer(args, scratch, _LANE_ROWS), np.int64)
-    queries, sums, state = (
-        _buffer(args, scratch, _QUERIES),
-        _buffer(args, scratch, _SUMS),
-        _buffer(args, scratch, _STATE),
-    )
-    steps.address_rows(variant, args, task, rows, False, task.q, addresses)
-    steps.start_window(variant, addresses, args.d, args.score_scale, queries, sums, args.dv, state)
-    ranks = args.ranks + 4 * item * variant.lanes if args.ranks else 0
-    open_terms(variant, args.terms, task.batch_item, task.head, rows, ranks, _buffer(args, scratch, _TERMS))
-
-
-@inline
-def _close(variant: Any, args: Any, task: Assignment, scratch: int, item: int) -> None:
-    rows, addresses = _rows_of(variant, args, item), pointer(_buffer(args, scratch, _LANE_ROWS), np.int64)
-    sums, state, slot = (
-        _buffer(args, scratch, _SUMS),
-        _buffer(args, scratch, _STATE),
-        pointer(args.slots, np.int32)[item],
-    )
-    if slot < 0:
-        steps.address_rows(variant, args, task, rows, True, _buffer(args, scratch, _UNUSED_ROW), addresses)
-    else:
-        for lane in range(variant.lanes):
-            addresses[lane] = task.partials + (slot + lane) * args.partial_size
-    steps.finish_window(variant, args, task, rows, sums, state, addresses, slot >= 0)
+@step
+def _run(variant: Variant, args: Fields, task: Any, scratch: Value) -> None:
+    _Tiles(variant, args, task, scratch).run()
 
 
 def tile_job(variant: Any, address: int, job: int, scratch: int) -> None:
@@ -209,32 +254,4 @@ def tile_job(variant: Any, address: int, job: int, scratch: int) -> None:
     It writes to the output, or to the partials from `slots[i]` on if that is >= 0.
     """
     args = arguments_at(address)
-    task, lanes = assignment_of(args, job), variant.lanes
-    copies = open_copies(variant, args, task, scratch)
-    wanted, listed = _buffer(args, scratch, _WANTED), _buffer(args, scratch, _LISTS)
-    next_listed = listed + 4 * _COLUMN
-
-    item, length, opens, cursor = task.first - 1, 0, False, _Cursor(0, 0, 0, False)
-    while item < task.end:  # the first round only lists
-        closes, is_copied = cursor.left == 0, cursor.is_copied
-        next_item, next_length, row_wants, key_wants = item + closes, 0, 0, 0
-        if next_item < task.end:
-            if closes:
-                cursor = _first_cursor(args, task, copies, next_item)
-            if closes and args.prefetch:
-                rows = _rows_of(variant, args, next_item)
-                steps.address_rows(variant, args, task, rows, False, task.q, pointer(wanted, np.int64))
-                steps.address_rows(variant, args, task, rows, True, task.out, pointer(wanted + 8 * lanes, np.int64))
-                row_wants = 2 * lanes
-            cursor, next_length, key_wants = _list_keys(
-                variant, args, task, copies, cursor, next_listed, wanted + 8 * row_wants
-            )
-        if item >= task.first:
-            if opens:
-                _open(variant, args, task, scratch, item)
-            _attend(variant, args, scratch, listed, length, is_copied, row_wants + key_wants)
-            if closes:
-                _close(variant, args, task, scratch, item)
-        if cursor.is_copied:  # only now are the slots of the last list free
-            copy_keys(variant, pointer(wanted + 8 * row_wants, np.int64), key_wants, args.d, args.dv)
-        item, length, opens, listed, next_listed = next_item, next_length, closes, next_listed, listed
+    _run(variant, args, assignment_of(args, job), scratch)

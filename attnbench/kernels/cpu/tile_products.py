@@ -64,14 +64,14 @@ def stage_columns(
 
 
 def _as_words(
-    variant: Variant, rows: list[Value], channels: Any, staged: Pointer, is_raw: Value | int
+    variant: Variant, rows: list[Value], channels: Any, staged: Pointer, is_raw: Value | bool
 ) -> list[Pointer]:
     """Rows that need rewriting go to a buffer small enough to stay in the first cache."""
     if variant.stored_bytes >= 4:
         return [Pointer(row, variant.word) for row in rows]
     copies, addresses = [staged + staged_pitch(variant, channels) * i for i in range(len(rows))], [*map(Variable, rows)]
     # Pairs of bf16 are words as they lie.
-    with when((channels & 1 if variant.pack == 2 else channels) * is_raw > 0):
+    with when(((channels & 1 if variant.pack == 2 else channels) > 0) & is_raw):
         for (part,) in row_chunks(channels, variant.width * variant.pack):
             for row, copy in zip(rows, copies, strict=True):
                 copy[part[0] // variant.pack] = variant.load_key_words(Pointer(row, variant.stored), part)
@@ -81,7 +81,7 @@ def _as_words(
 
 
 def multiply_strip(
-    variant: Variant, columns: Pointer, rows: list[Value], channels: Any, staged: Pointer, is_raw: Value | int = 1
+    variant: Variant, columns: Pointer, rows: list[Value], channels: Any, staged: Pointer, is_raw: Value | bool = True
 ) -> Products:
     """Some keys' rows, by address, against the window's columns. Unless `is_raw`, they are words already."""
     words = _as_words(variant, rows, channels, staged, is_raw)

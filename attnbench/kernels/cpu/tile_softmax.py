@@ -9,7 +9,6 @@ from attnbench.kernels.cpu.simd import (
     I1,
     I8,
     I32,
-    I64,
     Pointer,
     Value,
     Variable,
@@ -21,7 +20,7 @@ from attnbench.kernels.cpu.simd import (
     select,
     when,
 )
-from attnbench.kernels.cpu.variant import Variant, step
+from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.cpu.vectors import exp2
 
 KEY_MULTIPLE = 4  # a block's key count is padded to this
@@ -106,7 +105,6 @@ def _raise_tops(variant: Variant, state: Pointer, block_top: Value, sums: Pointe
     return top
 
 
-@step
 def softmax(
     variant: Variant,
     scores: Pointer,
@@ -138,4 +136,4 @@ def softmax(
 
             added, _ = _write_weights(variant, below_top, count, weights + lane)
         own[TOTALS * lanes] = own.load(TOTALS * lanes, width) + added
-    return again.value.convert("zext", I64)
+    return again.value

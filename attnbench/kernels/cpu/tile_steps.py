@@ -1,4 +1,4 @@
-"""The SIMD steps of the tile kernel.
+"""The arithmetic of the tile kernel.
 
 Each lane of a vector is one query of the window. Softmax then needs no sums across lanes, K and V are read by
 broadcast wherever their rows lie, and a key's mask is one integer. Buffers are indexed [position][lane].
@@ -6,19 +6,21 @@ broadcast wherever their rows lie, and a key's mask is one integer. Buffers are 
 
 import math
 import operator
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 from llvmlite import ir
 
-from attnbench.kernels.cpu.arguments import row_address
 from attnbench.kernels.cpu.partials import TOP, TOTAL, normaliser, row_factor, watch_for_nan
 from attnbench.kernels.cpu.simd import (
     CACHE_LINE,
     I1,
     I32,
+    I64,
     Pointer,
     Value,
+    Variable,
     both_ways,
     constant,
     fma,
@@ -38,40 +40,21 @@ from attnbench.kernels.cpu.tile_products import (
     staged_pitch,
     strip_sizes,
 )
-from attnbench.kernels.cpu.tile_softmax import BLOCK_TOPS, FACTORS, TOPS, TOTALS
-from attnbench.kernels.cpu.variant import Fields, Variant, as_real, step
-from attnbench.kernels.cpu.vectors import prefetch_row, row_chunks, transpose
+from attnbench.kernels.cpu.tile_softmax import BLOCK_TOPS, FACTORS, KEY_MULTIPLE, TOPS, TOTALS
+from attnbench.kernels.cpu.variant import Fields, Variant, as_real
+from attnbench.kernels.cpu.vectors import row_chunks, transpose
 
 
-@step
-def address_rows(
-    variant: Variant, args: Fields, task: Any, rows: Pointer, of_output: Value, unused: Value, into: Pointer
-) -> None:
-    """Where the output, or else Q, has each of a window's rows."""
-    for is_output in both_ways(of_output):
-        for lane in loop(0, variant.lanes):
-            into[lane] = select(
-                rows[lane] < 0, unused, row_address(args, task, "out" if is_output else "q", rows[lane])
-            )
-
-
-@step
 def start_window(
-    variant: Variant,
-    q_rows: Pointer,
-    d: Value,
-    scale: Value,
-    queries: Pointer,
-    sums: Pointer,
-    dv: Value,
-    state: Pointer,
+    variant: Variant, args: Fields, q_rows: Pointer, queries: Pointer, sums: Pointer, state: Pointer
 ) -> None:
     """Transpose the window's queries, and clear its sums."""
     width, lanes, zeros = variant.width, variant.lanes, constant(variant.real, 0, variant.width)
-    stage_columns(variant, q_rows.__getitem__, d, queries, None if _scales_scores(variant) else as_real(variant, scale))
+    scale = None if _scales_scores(variant) else as_real(variant, args.score_scale)
+    stage_columns(variant, q_rows.__getitem__, args.d, queries, scale)
     for lane in range(0, lanes, width):
         state[TOPS * lanes + lane], state[TOTALS * lanes + lane] = zeros + variant.lowest, zeros
-    for at in loop(0, (dv + width - 1) // width * width * lanes, width, unroll=4):
+    for at in loop(0, (args.dv + width - 1) // width * width * lanes, width, unroll=4):
         sums[at] = zeros
 
 
@@ -80,7 +63,6 @@ def _scales_scores(variant: Variant) -> bool:
     return variant.pack > 1 or variant.dtype == "int8"
 
 
-@step
 def stage_values(variant: Variant, v_rows: Pointer, count: Value, dv: Value, staged: Pointer) -> None:
     """Rewrite a block's values as words, each of one channel of `pack` keys, and point `v_rows` at them."""
     width, pack, pitch = variant.width, variant.pack, staged_pitch(variant, dv)
@@ -97,31 +79,35 @@ def stage_values(variant: Variant, v_rows: Pointer, count: Value, dv: Value, sta
         v_rows[word] = copy.address
 
 
-@step
+def _drops_any(variant: Variant, bits: Pointer, count: Value) -> Value:
+    """With scalars: LLVM 22 aborts on the same test of a vector."""
+    every_lane = constant(I64, (1 << variant.lanes) - 1 if variant.lanes < 64 else -1)
+    kept_by_all = Variable(every_lane)
+    for key in loop(0, count, KEY_MULTIPLE):
+        kept_by_all.value &= reduce(operator.and_, (bits[key + i] for i in range(KEY_MULTIPLE)))
+    return kept_by_all.value.equals(every_lane) ^ 1
+
+
 def score(
     variant: Variant,
+    args: Fields,
     queries: Pointer,
     k_rows: Pointer,
-    count: Value,
-    d: Value,
-    scale: Value,
     bits: Pointer,
-    masked: Value,
+    count: Value,
     scores: Pointer,
     state: Pointer,
     staged: Pointer,
     is_raw: Value,
-    wanted_rows: Pointer,
-    wanted_count: Value,
+    meanwhile: Callable[[Value, int], None],
 ) -> None:
-    """A block's scores in base 2, and their maximum. Meanwhile, fetch the wanted rows at an even pace."""
-    width, lanes = variant.width, variant.lanes
-    tops, pace = state + BLOCK_TOPS * lanes, (wanted_count << 16) // count
+    """A block's scores in base 2, and their maximum. `meanwhile` gets each strip's first key and size."""
+    width, lanes, tops = variant.width, variant.lanes, state + BLOCK_TOPS * variant.lanes
+    d, scale, masked = args.d, args.score_scale, _drops_any(variant, bits, count)
     for lane in range(0, lanes, width):
         tops[lane] = constant(variant.real, variant.lowest, width)
     for first, size in strips(count, strip_sizes(variant, lanes // width)):
-        for row in loop(first * pace >> 16, (first + size) * pace >> 16):
-            prefetch_row(wanted_rows[row], d * variant.stored_bytes)
+        meanwhile(first, size)
         sums = multiply_strip(variant, queries, [k_rows[first + i] for i in range(size)], d, staged, is_raw)
         for is_masked in both_ways(masked):
             for vector, lane in enumerate(range(0, lanes, width)):
@@ -140,7 +126,6 @@ def lane_mask(bits: Pointer, lane: int, width: int) -> Value:
     return shuffle(flags, flags, range(lane % size, lane % size + width))
 
 
-@step
 def accumulate_values(
     variant: Variant, weights: Pointer, v_rows: Pointer, count: Value, dv: Value, sums: Pointer, state: Pointer
 ) -> None:
@@ -159,7 +144,6 @@ def accumulate_values(
                 sums[at] = fma(new, factor, sums.load(at, width)) if variant.pack == 4 else sums.load(at, width) + new
 
 
-@step
 def finish_window(
     variant: Variant,
     args: Fields,

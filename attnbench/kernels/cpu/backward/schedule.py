@@ -68,7 +68,12 @@ def _stage(items: Items, grid: Grid, work: Work) -> Stage:
     if items.variant.edge_bias and grid.bands > 1:
         fields["ranks"] = keys_before(items.mask, fields["rows"], first_key[:, None])
     if items.are_tiles:
-        fields |= {"pieces": pieces[:, 2:].copy(), "starts": items.starts, "stops": items.stops, "bits": items.bits}
+        fields |= {
+            "pieces": pieces[:, 2:].copy(),
+            "starts": np.pad(items.starts, (0, 1)),
+            "stops": items.stops,
+            "bits": items.bits,
+        }
         return Stage(tile_job, items.variant, fields, tile_buffers(items.variant, work.d, work.dv))
     return _row_stage(items, fields, concatenated_ranges(span, length) if grid.bands > 1 else slice(None), length, work)
 

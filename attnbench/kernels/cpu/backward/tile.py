@@ -10,21 +10,18 @@ from attnbench.kernels.cpu.backward.softmax import SOFTMAX_BUFFERS, Block, Softm
 from attnbench.kernels.cpu.backward.steps import clear_rows
 from attnbench.kernels.cpu.row_steps import Matrix
 from attnbench.kernels.cpu.simd import (
-    I8,
     I32,
     I64,
     Pointer,
     Value,
     Variable,
-    broadcast,
     constant,
     larger,
     loop,
     loop_while,
     select,
-    smaller,
-    when,
 )
+from attnbench.kernels.cpu.tile_keys import KeyCursor, KeyList, round_up
 from attnbench.kernels.cpu.tile_products import stage_columns
 from attnbench.kernels.cpu.tile_steps import lane_mask
 from attnbench.kernels.cpu.variant import Fields, Variant, as_real, step
@@ -134,38 +131,18 @@ class _Tiles:
 
     def _blocks(self, item: Value) -> Iterator[Value]:
         """A loop that lists each block's keys, without the padded ones, and gives their number, which is even."""
-        span, key, left = (Variable(Pointer(self.stage.pieces, I64)[3 * item + i]) for i in range(3))
-        count, keys, bits = Variable(constant(I64, 0)), self.keys, self.bits
+        cursor, count = KeyCursor(self.variant, self.stage, self.task.padding), Variable(constant(I64, 0))
+        listed, left, wanted = KeyList(self.keys, self.bits), cursor.left, Variable(count.value)
+        cursor.open(item)
         for _ in loop_while(lambda: left.value > 0):
             halved = (left.value > _BLOCK) & (left.value < 2 * _BLOCK)  # two halves beat a full block and a stub
-            wanted = select(halved, (left.value // (2 * _STRIP) + 1) * _STRIP, _BLOCK)
-            count.value = constant(I64, 0)
-            for _ in loop_while(lambda: (left.value > 0) & (count.value < wanted)):  # noqa: B023
-                first, length = count.value, smaller(left.value, wanted - count.value)
-                self._list_keys(span, key, first, first + length)
-                left.value, count.value = left.value - length, first + length
-                if not self.variant.edge_bias:
-                    with when(self.task.padding > 0):
-                        count.value = first
-                        for at in loop(first, first + length):
-                            is_padded = Pointer(self.task.padding, I8)[keys[at].convert("sext", I64)]
-                            keys[count.value], bits[count.value] = keys[at], bits[at]
-                            count.value += 1 - is_padded.convert("zext", I64)
-            keys[count.value], bits[count.value] = keys[larger(count.value - 1, 0)], constant(I64, 0)
-            yield count.value + 1 & -2
-
-    def _list_keys(self, span: Variable, key: Variable, first: Value, end: Value) -> None:
-        starts, stops, at = Pointer(self.stage.starts, I32), Pointer(self.stage.stops, I32), Variable(first)
-        for _ in loop_while(lambda: at.value < end):
-            start, stop = (ends[span.value].convert("sext", I64) for ends in (starts, stops))
-            start, lanes = larger(start, key.value), Pointer(self.stage.bits, I64)[span.value]
-            length = smaller(stop - start, end - at.value)
-            for i in loop(0, length, 8):
-                self.keys[at.value + i] = (start + i).convert("trunc", I32) + constant(I32, range(8))
-                self.bits[at.value + i] = broadcast(lanes, 8)
-            key.value, at.value = start + length, at.value + length
-            span.value += 1
-        span.value -= (key.value < stops[span.value - 1].convert("sext", I64)).convert("zext", I64)
+            count.value, wanted.value = (
+                constant(I64, 0),
+                select(halved, (left.value // (2 * _STRIP) + 1) * _STRIP, _BLOCK),
+            )
+            for _ in loop_while(lambda: (left.value > 0) & (count.value < wanted.value)):  # again, if some were padded
+                count.value = cursor.take(listed, count.value, wanted.value - count.value)
+            yield round_up(listed, count.value, 2)
 
     def _add_block(self, count: Value, row_count: Value) -> None:
         variant, keys, lanes, staged = self.variant, self.keys, self.variant.lanes, self._floats(self.buffers[_K_ROWS])
