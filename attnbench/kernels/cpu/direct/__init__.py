@@ -1,1 +1,1 @@
-"""Calls with no plan made beforehand: each job plans its own few windows, for a band or an array of booleans."""
+"""Calls with no plan made beforehand. Each job plans its own few windows, for a band, booleans or a bias."""

@@ -21,9 +21,7 @@ from attnbench.kernels.plan.groups import FEW_ROWS
 _JOBS_PER_THREAD = 24
 _LEAST_JOB, _LEAST_KEY_PART, _LONGEST_JOB = 8_000, 200_000, 20_000_000  # cycles
 _MANY = 256  # rows, or keys in a row
-_LEAST_ROWS_A_JOB = (
-    128  # where heads can be cut instead: enough to use a head's keys several times while they are cached
-)
+_LEAST_ROWS_A_JOB = 128  # while heads can be cut instead: enough to reuse a head's keys from the cache
 # A search for a better order of rows runs on one thread. It pays only if the call takes several times as long.
 _WORTH_A_SEARCH, _SEARCH_CYCLES_AN_ENTRY = 100_000_000, 300
 _NARROW_BAND = 48  # keys
@@ -72,7 +70,7 @@ def choose_launch(fields: tuple[Any, ...], careful: bool) -> Launch | None:
     height = _height(variant, rows, min(form.row_keys, _MANY) if form.keep_size else form.row_keys)
     kernels = _kernels(variant, d, dv, height, form.keep_size == 1)
 
-    blocks, block_keys = -(-rows // height), form.row_keys + (height - 1) // folded
+    blocks, block_keys = -(-rows // height), form.row_keys + -(-(height - 1) // folded)
     cycles = int(batch * head_count * blocks * (kernels.block_cycles + kernels.key_cycles * block_keys))
     threads = threads_worth_waking(cycles, form.threads)
     if form.keep_size == 1 and rows > _MANY and cycles > _WORTH_A_SEARCH * threads:
@@ -182,10 +180,8 @@ def _kernels(variant: Variant, d: int, dv: int, height: int, may_be_scattered: b
 
     def add(name: str, job: Any, variant: Variant, buffers: list[int]) -> None:
         arrays.append(np.cumsum([PLAN_BYTES, *(-(-size // CACHE_LINE) * CACHE_LINE for size in buffers)]))
-        fields[f"{name}_function"], fields[f"{name}_buffers"] = (
-            compile_job(job, variant).address,
-            address_of(arrays[-1]),
-        )
+        fields[f"{name}_function"] = compile_job(job, variant).address
+        fields[f"{name}_buffers"] = address_of(arrays[-1])
 
     if list_lanes:
         by_rows = row_variant(variant, list_lanes, d, dv)
