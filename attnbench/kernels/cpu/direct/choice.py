@@ -24,7 +24,6 @@ _MANY = 256  # rows, or keys in a row
 _LEAST_ROWS_A_JOB = 128  # while heads can be cut instead: enough to reuse a head's keys from the cache
 # A search for a better order of rows runs on one thread. It pays only if the call takes several times as long.
 _WORTH_A_SEARCH, _SEARCH_CYCLES_AN_ENTRY = 100_000_000, 300
-_NARROW_BAND = 48  # keys
 _SECOND_CACHE, _THIRD_CACHE = 1 << 20, 12 << 20  # about the bytes of K and V that each can be trusted to hold
 
 
@@ -37,6 +36,7 @@ class _Form(NamedTuple):
     kv_heads: int
     dv: int
     row_keys: int  # the most that the band gives a row
+    slides: bool  # whether that is fewer than all, so that a block uses more keys than any of its rows
     keep_size: int  # the bytes of an element of the array that keeps keys, or 0 with none
     keep_items: int
     keep_heads: int
@@ -67,7 +67,7 @@ def choose_launch(fields: tuple[Any, ...], careful: bool) -> Launch | None:
     folded = group if m < FEW_ROWS else 1
     rows, head_count = m * folded, heads // folded
     variant = Variant(form.dtype, target(), careful=careful, **dict(form.terms))  # type: ignore[arg-type]
-    height = _height(variant, rows, min(form.row_keys, _MANY) if form.keep_size else form.row_keys)
+    height = _height(variant, rows, form)
     kernels = _kernels(variant, d, dv, height, form.keep_size == 1)
 
     blocks, block_keys = -(-rows // height), form.row_keys + -(-(height - 1) // folded)
@@ -112,7 +112,7 @@ def choose_launch(fields: tuple[Any, ...], careful: bool) -> Launch | None:
         "head_parts": head_parts,
         "row_parts": row_parts,
         "key_parts": key_parts,
-        "streams": blocks == 1 and bytes_read > _THIRD_CACHE,
+        "streams": blocks == 1 < height and bytes_read > _THIRD_CACHE,  # one row is best left to the CPU
     }
     return Launch(
         form,
@@ -151,16 +151,20 @@ def _parts(form: _Form, heads: int, rows: int, height: int, cycles: int, threads
     return head_parts, row_parts, max(1, key_parts)
 
 
-def _height(variant: Variant, rows: int, row_keys: int) -> int:
+def _height(variant: Variant, rows: int, form: _Form) -> int:
     """Only a few heights are ever chosen, since each one's first use is compiled."""
-    short = short_heights(variant)
+    short, d = short_heights(variant), form.q_shape[3]
     if rows <= short[-1]:
         return next(height for height in short if height >= rows)
-    if row_keys < _NARROW_BAND < rows:
-        return min(4, short[-1])
-    if min(rows, row_keys) >= 4 * _MANY:
+    if min(rows, form.row_keys) >= 4 * _MANY and not form.keep_size:
         return heights(variant)[-1]
-    return variant.width if rows <= variant.width else 2 * variant.width
+
+    def cycles(height: int) -> float:
+        costs = tile_costs if height >= variant.width else row_costs
+        key, window, *_ = costs(replace(variant, lanes=height), d, form.dv)
+        return -(-rows // height) * (window + key * (form.row_keys + (height - 1 if form.slides else 0)))
+
+    return min(variant.width if rows <= variant.width else 2 * variant.width, min(4, short[-1]), key=cycles)
 
 
 class _Kernels(NamedTuple):

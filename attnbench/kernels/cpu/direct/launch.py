@@ -51,7 +51,7 @@ def find_launch(
     It comes with the part of the block of arguments that follows `call_fields`.
     """
     _, kv_heads, n, dv = v_shape
-    row_keys = n if n < high - low else high - low
+    row_keys = high - low if (slides := high - low < n) else n
     row_keys |= (1 << row_keys.bit_length() >> 3) - 1 if row_keys > 8 else 0  # rounded up to three significant bits
     if keep is None:
         size = items = heads = 0
@@ -60,7 +60,8 @@ def find_launch(
         address, (items, heads, rows, _), (by_item, by_head, by_row, size) = keep
         strides = by_item if items > 1 else 0, by_head if heads > 1 else 0, by_row if rows > 1 else 0
         sizes = _pack_sizes(q_shape[2], n, low, high, address, *strides)
-    launch = choose_launch((dtype, terms, q_shape, kv_heads, dv, row_keys, size, items, heads, threads), False)
+    form = dtype, terms, q_shape, kv_heads, dv, row_keys, slides, size, items, heads, threads
+    launch = choose_launch(form, False)
     return launch, launch.plan_fields + sizes + launch.fields if launch else b""
 
 
@@ -110,7 +111,11 @@ def bind_directly(
         record = array("q", term_fields(problem, tensors, launch.fold))
         record_address = record.buffer_info()[0]
     fields = call_fields(tensors, address_of(padding), 0, record_address, scale) + rest
-    return Prepared(lambda _keep_alive=(tensors, keep, padding, record): run_launch(launch, fields))  # type: ignore[misc]
+
+    def call(_keep_alive: Any = (tensors, keep, padding, record)) -> None:
+        run_launch(launch, fields)
+
+    return Prepared(call)
 
 
 def _may_mask(bias: Any, dtype: str) -> bool:
