@@ -79,8 +79,31 @@ def calls_in_a_loop() -> None:
         print("n = {}: attention {:.1f} us, prepared {:.1f} us, PyTorch {:.1f} us".format(n, *(1e6 * t for t in times)))
 
 
+def first_calls() -> None:
+    """Every call of a series has a new length or a new mask."""
+    q, k, v = tensors = torch.randn(3, 1, 12, 1024, 64)
+    series = {
+        "one query, 100 to 1,024 keys": [(q[:, :, :1], k[:, :, :n], v[:, :, :n], None) for n in range(100, 1025, 4)],
+        "dense, n from 64 to 400": [(*tensors[..., :n, :], None) for n in range(64, 401, 8)],
+        "random masks, n = 512, 10% kept": [(*tensors[..., :512, :], x) for x in torch.rand(16, 512, 512) < 0.1],
+    }
+
+    def one_by_one(attend: Callable[..., Any], calls: list[Any]) -> None:
+        for call in calls:
+            attend(*call)
+
+    for name, calls in series.items():
+        arrays = [[None if x is None else x.numpy() for x in call] for call in calls]
+        times = []
+        for attend, given in (attnbench.attention, arrays), (torch.nn.functional.scaled_dot_product_attention, calls):
+            times += median_seconds(partial(one_by_one, attend, given), rounds=7)
+            time.sleep(0.1)
+        print("{}: attention {:.0f} us, PyTorch {:.0f} us".format(name, *(1e6 * t / len(calls) for t in times)))
+
+
 if __name__ == "__main__":
     calls_in_a_loop()
+    first_calls()
     awkward_masks()
     with tempfile.TemporaryDirectory() as scratch:
         graphs(Path(scratch))
