@@ -68,7 +68,9 @@ def _best_for_rows(mask: Mask, work: Work, to_beat: float) -> tuple[float, int]:
     best = _cost_of_rows(mask, work, 1), 1
     for height in [] if work.backward else short_heights(work.variant)[1:]:
         if _cost_when_full(mask, height, *_row_costs(work, height, locality_of(mask))[:2]) < min(best[0], to_beat):
-            best = min(best, (_cost_of_rows(mask, work, height), height))
+            if (cost := _cost_of_rows(mask, work, height)) >= best[0]:
+                break  # taller windows fill no better
+            best = cost, height
     return best
 
 

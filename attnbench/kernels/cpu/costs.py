@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from attnbench.kernels.cpu.row_batches import BLOCK_BYTES, MOST_BLOCKS, limits_of
+from attnbench.kernels.cpu.row_steps import KEY_GROUP
 from attnbench.kernels.cpu.simd import CACHE_LINE
 from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.plan.locality import Locality
@@ -54,15 +55,18 @@ def row_costs(variant: Variant, d: int, dv: int, locality: Locality | None = Non
     width, lanes, size = variant.width, variant.lanes, variant.stored_bytes
     vectors, key_bytes = -(-d // width) + -(-dv // width), (d + dv) * size
     products = -(-d // (width * variant.pack)) + -(-dv // width)
-    each_row = (0.42 * products + 0.9) * (1.4 if lanes == 8 else 1)  # eight rows are short of registers
-    arithmetic = lanes * each_row + 0.35 * products + 1
+    crowding = 1.3 if lanes * KEY_GROUP >= variant.cpu.registers else 1
+    reading = 0.75 if size < 4 and variant.pack == 1 else 0.35  # a vector of a key, which may need widening
+    arithmetic = lanes * (0.42 * products + 0.9) * crowding + reading * products + 1
     waiting = _LINE_WAIT * key_bytes / CACHE_LINE
     if locality:
         waiting *= next(cost for most, cost in _FURTHER if locality.working_keys * key_bytes <= most)
         if variant.blocked:
             limits = limits_of(variant)
             block_keys = max(BLOCK_BYTES / (max(d, dv) * size), locality.row_keys / locality.density / MOST_BLOCKS)
-            uses = locality.density * min(limits.batch_segments, limits.batch_keys / locality.row_keys)
+            uses = locality.density * min(
+                locality.band_rows, limits.batch_segments, limits.batch_keys / locality.row_keys
+            )
             visit = 16 + 3.5 * vectors  # of a row to a block
             waiting = 2 + visit / (locality.density * block_keys) + waiting * min(1, 2 / uses)
         elif locality.row_keys * key_bytes <= _FIRST_CACHE:

@@ -49,25 +49,20 @@ class _Program(NamedTuple):
 
 def plan_forward(problem: Problem, choose: Choose, choice: Hashable) -> Plan:
     """`choice` tells this `choose` from others, among the plans that a mask keeps."""
-    sizes = choice, variant_of(problem), problem.d, problem.dv, problem.heads, problem.kv_heads, problem.threads
-    programs = [
-        group.mask.cached_plan(
-            (sizes, tuple(group.items), *group.heads), partial(_program, problem, group, choose, choice)
-        )
-        for group in problem.mask_groups
-    ]
-    has_terms = any(feature != "item_masks" for feature in problem.features)
+    variant, programs = variant_of(problem), []
+    sizes = choice, variant, problem.d, problem.dv, problem.heads, problem.kv_heads, problem.threads
+    for group in problem.mask_groups:
+        build = partial(_program, problem, group, choose, choice)
+        programs.append(group.mask.cached_plan((sizes, tuple(group.items), *group.heads), build))
+    has_terms = variant.has_biases or variant.softcap or variant.closes_rows
     partial_bytes = max(program.partial_bytes for program in programs)
     require_memory(partial_bytes, "joining the pieces of rows")
     detail = programs[0].detail if len(programs) == 1 else "a plan for each mask"
 
     def bind(tensors: Tensors) -> Prepared:
         partials = aligned_empty((partial_bytes,), np.uint8) if partial_bytes else None
-        addresses, blocks, kept = (
-            (address_of(problem.key_padding), address_of(partials)),
-            [],
-            list[Any]((problem, partials)),
-        )
+        addresses, blocks = (address_of(problem.key_padding), address_of(partials)), []
+        kept: list[Any] = [problem, partials]
         for program in programs:
             terms = 0
             if has_terms:
@@ -79,7 +74,7 @@ def plan_forward(problem: Problem, choose: Choose, choice: Hashable) -> Plan:
         def call(_keep_alive: Any = kept) -> Any:
             for launch, block in blocks:
                 run_jobs(launch.function, block.buffer_info()[0], launch.jobs, launch.threads, launch.scratch_size)
-                if block[SPOILED]:
+                if block[SPOILED]:  # only if some input is not finite
                     careful = careful_job(launch.stage.job, launch.stage.variant)
                     run_jobs(careful, block.buffer_info()[0], launch.jobs, launch.threads, launch.scratch_size)
                     block[SPOILED] = 0
@@ -127,8 +122,6 @@ def _compile(stage: Stage, work: Work, whose: dict[str, Any], sizes: dict[str, i
     places = np.cumsum([0, *(-(-size // CACHE_LINE) * CACHE_LINE for size in stage.buffers)])
     arrays = stage.arrays | whose | {"bounds": bounds, "buffers": places}
     parts, threads = len(bounds) - 1, threads_worth_waking(stage.costs.sum() * work.units, work.threads)
-    function, fields = (
-        compile_job(stage.job, stage.variant).address,
-        plan_fields(arrays, parts=parts, **sizes, **stage.sizes),
-    )
+    function = compile_job(stage.job, stage.variant).address
+    fields = plan_fields(arrays, parts=parts, **sizes, **stage.sizes)
     return _Launch(stage, function, fields, work.units * parts, threads, int(places[-1]), arrays)

@@ -242,8 +242,8 @@ def rows_job(variant: Any, address: int, job: int, scratch: int) -> None:
     `bits` has a byte for each of `keys`, with a bit for each row that attends to it, unless there is one row. The
     item writes to the output, or to the partials from `slots[i]` on if that is >= 0.
 
-    `fetch[offsets[i]:offsets[i + 1]]` are those of its keys that are likely not cached. If none is, `streamed` is set
-    instead, to the length of `keys`.
+    `fetch[offsets[i]:offsets[i + 1]]` are those of its keys that are likely not cached. If hardly any key is cached,
+    `streamed` is set instead, to the length of `keys`.
     """
     args = arguments_at(address)
     _run(variant, args, assignment_of(args, job), scratch)

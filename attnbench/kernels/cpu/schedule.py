@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.kernels.cpu.arguments import fold_bits
-from attnbench.kernels.cpu.costs import RowCosts, blocked_if_cheaper, row_costs, tile_costs
+from attnbench.kernels.cpu.costs import blocked_if_cheaper, row_costs, tile_costs
 from attnbench.kernels.cpu.fetching import is_scattered, new_keys, new_spans
 from attnbench.kernels.cpu.partials import merge_job
 from attnbench.kernels.cpu.row_batches import BITS_SLACK
@@ -76,7 +76,7 @@ class Stage(NamedTuple):
     arrays: dict[str, NDArray[Any]]
     buffers: list[int]
     costs: NDArray[np.float64]  # of each item
-    sizes: Mapping[str, int] = {}
+    sizes: Mapping[str, int] = {}  # arguments of this stage alone
 
 
 class Schedule(NamedTuple):
@@ -104,7 +104,7 @@ def assemble(mask: Mask, work: Work, parts: Parts) -> Schedule:
         slots[shared] = sum(map(len, owners)) + rows.shape[1] * np.arange(len(shared))
         owners.append(rows[shared].ravel())
     if len(owner := np.concatenate(owners)):
-        stages.append(_merge_stage(owner, row_costs(work.variant, work.d, work.dv), work.variant))
+        stages.append(_merge_stage(owner, work))
     if work.folded > 1:
         for stage in stages:
             row, head = np.divmod(stage.arrays["rows"], work.folded)
@@ -179,18 +179,19 @@ def _row_stage(
     return Stage(rows_job, variant, arrays, buffers, costs.entry * pieces.length + costs.row, sizes)
 
 
-def _merge_stage(owner: NDArray[np.int32], costs: RowCosts, variant: Variant) -> Stage:
+def _merge_stage(owner: NDArray[np.int32], work: Work) -> Stage:
+    costs = row_costs(work.variant, work.d, work.dv)
     slots = np.argsort(owner, kind="stable")[np.count_nonzero(owner < 0) :]
     rows, counts = np.unique(owner[slots], return_counts=True)
     arrays = {"rows": rows, "slots": slots.astype(np.int32), "offsets": np.concatenate(([0], np.cumsum(counts)))}
-    return Stage(merge_job, variant, arrays, [], costs.partial * counts.astype(np.float64))
+    return Stage(merge_job, work.variant, arrays, [], costs.partial * counts.astype(np.float64))
 
 
 def job_bounds(stage: Stage, work: Work) -> NDArray[np.int64]:
     """Where each head's items are cut into jobs of about equal cost. Among many small heads, a head is one job."""
     costs, spent = stage.costs, np.cumsum(stage.costs)
     wanted = max(1, work.threads * _JOBS_PER_THREAD // work.units) if work.threads > 1 else 1
-    if stage.variant.blocked:
+    if stage.variant.blocked:  # as few jobs as keep their rows, in a multiple of the threads
         rounds = max(1, len(costs) * work.units // (_LEAST_BLOCKED_ROWS * work.threads))
         wanted = min(wanted, -(-rounds * work.threads // work.units))
     parts = int(np.clip(spent[-1] // _LEAST_JOB, 1, max(wanted, spent[-1] // _LONGEST_JOB)))

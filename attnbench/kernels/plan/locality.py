@@ -18,7 +18,8 @@ class Locality(NamedTuple):
     row_keys: float  # in a typical row
     repeated: float  # the share of a row's keys that the row before it has too
     working_keys: float  # that sixteen adjacent rows use or, if they share few of them, that they draw from
-    density: float  # of a few hundred adjacent rows, between their first key and their last
+    density: float  # of a band of adjacent rows, between their first key and their last
+    band_rows: int
 
 
 def locality_of(mask: Mask) -> Locality:
@@ -38,4 +39,4 @@ def _sampled(mask: Mask) -> Locality:
     density = sum(band.nnz for band in bands) / max(1, area)
     row_keys, nearby_keys = entries / (pairs >= 0).sum(), find_spans(mask, rows[:3]).key_counts.mean()
     are_shared = 16 * row_keys >= _SHARED_USES * nearby_keys or not density
-    return Locality(row_keys, repeated, nearby_keys if are_shared else row_keys / density, density)
+    return Locality(row_keys, repeated, nearby_keys if are_shared else row_keys / density, density, min(m, _BAND))

@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -6,9 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnbench
+from attnbench.kernels.cpu.choice import choose_best, choose_rows, choose_tiles
 from attnbench.kernels.cpu.costs import heights, short_heights
 from attnbench.kernels.cpu.kernels import AUTO, ROWS, TILE
-from attnbench.kernels.cpu.variant import variant_for
+from attnbench.kernels.cpu.schedule import Work, assemble
+from attnbench.kernels.cpu.target import Target
+from attnbench.kernels.cpu.variant import Variant, variant_for
 from attnbench.problem.dtypes import DTYPES
 from attnbench.stages import record_stages
 from tests.kernels.cpu.formula import TOLERANCE, as_floats, in_type, inputs, worst_error
@@ -27,13 +31,6 @@ def ways(dtype):
     yield {"kernel": "auto"}
     for height in heights(variant_for(dtype)):
         yield {"kernel": "numba-tile", "kernel_args": {"tile": height}}
-
-
-def detail(kernel, pattern, threads=2, d=64):
-    mask = attnbench.load_mask(pattern)
-    q, k = np.zeros((1, 1, mask.shape[0], d), np.float32), np.zeros((1, 1, mask.shape[1], d), np.float32)
-    problem = attnbench.Problem((mask,), 1, 1, 1, d, d, DTYPES["fp32"], 1.0, threads)
-    return kernel.prepare(problem, attnbench.Tensors(q, k, k, q.copy())).detail
 
 
 @every_type
@@ -87,13 +84,25 @@ def test_compiled_in_head_sizes_with_keys_fetched_ahead(dtype, d, dv, pattern):
     assert worst_error(out, q, k, v, mask.to_dense()) < TOLERANCE[dtype]
 
 
-def test_auto_follows_the_structure():
-    assert detail(AUTO, "causal:n=2048").startswith("numba-tile")
-    assert detail(AUTO, "random:n=4096,density=0.005") == "numba-rows"
-    assert detail(AUTO, MIXED).endswith(" + numba-rows")
-    assert detail(AUTO, "window:n=4096,radius=8").startswith("numba-rows, ")
-    assert detail(ROWS, "dense:n=64").endswith("rows, fill 1.00")
-    assert detail(TILE, "random:n=512,density=0.01").startswith("numba-tile")
+@pytest.mark.parametrize(
+    ("choose", "pattern", "detail"),
+    [
+        (choose_best, "causal:n=2048", "numba-tile, .*[0-9]"),
+        (choose_best, "random:n=4096,density=0.005", "numba-rows"),
+        (choose_best, MIXED, r"numba-tile, .* \+ numba-rows"),
+        (choose_best, "window:n=4096,radius=8", "numba-rows, [24] rows, .*"),
+        (choose_best, "random:n=1024,density=0.22", "numba-rows, in blocks of keys"),
+        (choose_best, "dense:m=1,n=600", "numba-rows"),
+        (choose_rows, "dense:n=64", "numba-rows, . rows, fill 1.00"),
+        (choose_tiles, "random:n=512,density=0.01", "numba-tile, .*"),
+    ],
+)
+@pytest.mark.parametrize(
+    "cpu", [Target(64, 32, True, True, True), Target(32, 16, True, False, False)], ids=["avx512", "avx2"]
+)
+def test_the_choice_follows_the_structure(choose, pattern, detail, cpu):
+    mask, work = attnbench.load_mask(pattern), Work(Variant("fp32", cpu), 64, 64, units=1, threads=2)
+    assert re.fullmatch(detail, assemble(mask, work, choose(mask, work)).detail)
 
 
 @every_kernel

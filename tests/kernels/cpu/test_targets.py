@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -62,8 +63,9 @@ def test_the_kernels_compile_for_arm(dtype):
         machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine(cpu="neoverse-n1")
     except RuntimeError:
         pytest.skip("this llvmlite has no Arm code generator")
-    variant = Variant(dtype, Target(16, 32, target().converts_fp16, False, False), lanes=16)
-    for job in (rows_job, tile_job):
-        module = llvm.parse_assembly(numba.cfunc(job_signature(variant), error_model="numpy")(job).inspect_llvm())
+    variant = Variant(dtype, Target(16, 32, target().converts_fp16, False, False))
+    for job, lanes in (rows_job, 2), (tile_job, 16):
+        signature = job_signature(replace(variant, lanes=lanes))
+        module = llvm.parse_assembly(numba.cfunc(signature, error_model="numpy")(job).inspect_llvm())
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         assert "fmla" in machine.emit_assembly(module)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnbench
+from attnbench.kernels.cpu import choice, schedule
 from attnbench.kernels.cpu.costs import heights, short_heights
 from attnbench.kernels.cpu.kernels import AUTO, ROWS, TILE
 from attnbench.kernels.cpu.variant import variant_for
@@ -44,7 +45,8 @@ def test_all_the_terms_together(way, dtype, seed):
     reference.check(kernel, with_every_term(mask, dtype, 2, 3, 1, axes, int(random.choice([1, 3])), padding), **tuning)
 
 
-def test_terms_where_tiles_and_rows_share_a_mask():
+def test_terms_where_tiles_and_rows_share_a_mask(monkeypatch):
+    monkeypatch.setattr(choice, "short_heights", lambda _: [1])  # on some CPUs they would win
     mask = attnbench.load_mask("window:n=3072,radius=300+random:density=0.006")
     terms = {"bias": Bias((1, 1, 1, 3072), np.dtype("f4")), "alibi": True, "lse": True}
     assert " + " in reference.check(AUTO, attnbench.Problem((mask,), 1, 1, 1, 64, 64, DTYPES["fp32"], 0.1, 2, **terms))
@@ -52,7 +54,8 @@ def test_terms_where_tiles_and_rows_share_a_mask():
 
 @pytest.mark.parametrize("has_terms", [False, True])
 @pytest.mark.parametrize(("m", "n"), [(300, 900), (40, 9000)])  # rows in two batches; rows in several segments
-def test_keys_taken_in_blocks(has_terms, m, n):
+def test_keys_taken_in_blocks(monkeypatch, has_terms, m, n):
+    monkeypatch.setattr(schedule, "blocked_if_cheaper", lambda variant, *_: replace(variant, blocked=True))
     random = np.random.default_rng(0)
     keep = random.random((m, n)) < 0.3
     keep[3], keep[5, n // 8 :] = False, False
