@@ -21,7 +21,7 @@ from attnbench.kernels.plan.windows import plan_windows, sample_windows
 from attnbench.masks.mask import Mask
 
 _MIXING_GAIN = 1.05  # a mix has more stages to wait for, so it must promise this much
-_BACKWARD_ENTRY = 1.9
+_BACKWARD_CYCLES_A_BYTE = 0.008  # of dK and dV, to which each key adds; in the forward pass's cycles
 
 
 def choose_rows(mask: Mask, work: Work, height: int | None = None) -> Parts:
@@ -66,7 +66,7 @@ def choose_best(mask: Mask, work: Work) -> Parts:
 def _best_for_rows(mask: Mask, work: Work, to_beat: float) -> tuple[float, int]:
     """The row kernel's lowest cost, and its height. A height is not sampled if it cannot get below `to_beat`."""
     best = _cost_of_rows(mask, work, 1), 1
-    for height in [] if work.backward else short_heights(work.variant)[1:]:
+    for height in short_heights(work.variant)[1:]:
         if _cost_when_full(mask, height, *_row_costs(work, height, locality_of(mask))[:2]) < min(best[0], to_beat):
             if (cost := _cost_of_rows(mask, work, height)) >= best[0]:
                 break  # taller windows fill no better
@@ -76,9 +76,9 @@ def _best_for_rows(mask: Mask, work: Work, to_beat: float) -> tuple[float, int]:
 
 def _row_costs(work: Work, height: int, locality: Locality | None) -> RowCosts:
     variant = replace(work.variant, lanes=height)
-    if work.backward:  # each entry also adds to rows of dK and dV, which leave no room in the first cache
-        costs = max(row_costs(variant, work.d, work.dv, locality), row_costs(variant, work.d, work.dv))
-        return costs._replace(entry=_BACKWARD_ENTRY * costs.entry)
+    if work.backward:  # where blocks of keys do not pay
+        costs = row_costs(variant, work.d, work.dv, locality)
+        return costs._replace(entry=costs.entry + _BACKWARD_CYCLES_A_BYTE * (work.d + work.dv) * variant.real_bytes)
     variant = blocked_if_cheaper(variant, work.d, work.dv, locality) if locality else variant
     return row_costs(variant, work.d, work.dv, locality)
 

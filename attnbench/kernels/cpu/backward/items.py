@@ -12,7 +12,7 @@ from attnbench.kernels.cpu.rows import row_variant
 from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.plan.windows import Windows
-from attnbench.masks.mask import Mask, concatenated_ranges
+from attnbench.masks.mask import Mask
 from attnbench.memory import require_memory
 
 
@@ -37,37 +37,28 @@ class Items(NamedTuple):
 def items_of(mask: Mask, parts: Parts, work: Work) -> list[Items]:
     windows, listed, found = parts.windows, parts.listed, []
     if windows is not None and len(windows.rows):
+        are_short = windows.rows.shape[1] < work.variant.width
         found.append(
-            _tiles(mask, windows, work)
-            if windows.rows.shape[1] >= work.variant.width
-            else _short_windows(mask, windows, work)
+            _lists(mask, work, windows.rows, *windows.key_lists()) if are_short else _tiles(mask, work, windows)
         )
     if listed is not None and len(listed[0]):
         rows, offsets, keys = listed
-        found.append(_lists(mask, rows.astype(np.int32)[:, None], offsets, keys, None, work))
+        found.append(_lists(mask, work, rows.astype(np.int32)[:, None], offsets, keys, None))
     return found
 
 
-def _tiles(mask: Mask, windows: Windows, work: Work) -> Items:
+def _tiles(mask: Mask, work: Work, windows: Windows) -> Items:
     variant = replace(work.variant, lanes=windows.rows.shape[1])
     costs = (BACKWARD_TIMES_FORWARD * cost for cost in tile_costs(variant, work.d, work.dv))
     return Items(mask, variant, windows.rows, windows.offsets, windows.starts, windows.stops, windows.bits, *costs)
 
 
-def _short_windows(mask: Mask, windows: Windows, work: Work) -> Items:
-    require_memory(10 * windows.key_counts.sum(), "the row kernel's list of keys")
-    lengths, offsets = windows.stops - windows.starts, np.append(0, np.cumsum(windows.key_counts))
-    bits = np.repeat(windows.bits[:, 0].astype(np.uint8), lengths)
-    return _lists(mask, windows.rows, offsets, concatenated_ranges(windows.starts, lengths), bits, work)
-
-
 def _lists(
-    mask: Mask, rows: NDArray[np.int32], offsets: NDArray[np.int64], keys: NDArray[np.int32], bits: Any, work: Work
+    mask: Mask, work: Work, rows: NDArray[np.int32], offsets: NDArray[np.int64], keys: NDArray[np.int32], bits: Any
 ) -> Items:
     require_memory(4 * keys.nbytes, "the row kernel's list of keys")
     variant = row_variant(work.variant, rows.shape[1], work.d, work.dv)
-    costs = row_costs(variant, work.d, work.dv)
-    entry, row = BACKWARD_TIMES_FORWARD * costs.entry, BACKWARD_TIMES_FORWARD * costs.row
+    entry, row, _ = (BACKWARD_TIMES_FORWARD * cost for cost in row_costs(variant, work.d, work.dv))
     return Items(mask, variant, rows, offsets, keys, keys + 1, bits, entry, row)
 
 

@@ -89,7 +89,7 @@ def _row_stage(items: Items, fields: dict[str, Any], order: Any, lengths: NDArra
             fields["streamed"] = len(keys)
         else:
             fields["offsets"], fields["fetch"] = new_keys(offsets, keys, n)
-    return Stage(rows_job, items.variant, fields, row_buffers(items.variant, work.d, work.dv))
+    return Stage(rows_job, items.variant, fields, row_buffers(items.variant, work.d))
 
 
 @jit
