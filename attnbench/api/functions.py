@@ -55,8 +55,11 @@ def attention(
     out_scale: the scale of an int8 output, which is otherwise calibrated.
     """
     if type(q) is not np.ndarray and is_tensor(q):
-        from attnbench.pytorch.autograd import tensor_attention
+        from attnbench.pytorch.autograd import shortcut, tensor_attention
 
+        is_plain = key_padding is None and kernel == "auto" and not options
+        if is_plain and (out := shortcut(q, k, v, mask, causal, scale)) is not None:
+            return out
         return tensor_attention(_named(q, k, v, mask, causal, key_padding, scale, kernel) | options)
     return bind_forward(Request(q, k, v, mask, causal, key_padding, scale, kernel, **options))()
 

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from attnbench.api.backward import Gradients
 from attnbench.api.forward import bind_forward
 from attnbench.errors import InputError
+from attnbench.pytorch.shortcut import plain_attention
 from attnbench.pytorch.tensors import (
     Arguments,
     as_tensors,
@@ -19,6 +20,12 @@ from attnbench.pytorch.tensors import (
     tensor_backward,
     tensor_forward,
 )
+
+
+def shortcut(q: Tensor, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Tensor | None:
+    if torch.compiler.is_compiling():
+        return None
+    return plain_attention(q, k, v, mask, "bottom right" if causal else None, scale, enable_gqa=True)
 
 
 def tensor_attention(arguments: Arguments) -> Any:

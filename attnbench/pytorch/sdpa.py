@@ -4,17 +4,14 @@ import math
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from attnbench.api.masks import broadcasts
 from attnbench.errors import InputError
 from attnbench.pytorch.additive import split_additive
 from attnbench.pytorch.autograd import autocast, tensor_attention
-from attnbench.pytorch.shortcut import plain_attention
+from attnbench.pytorch.shortcut import are_plain, is_transformed, plain_attention
 from attnbench.pytorch.tensors import Arguments
-
-_PLAIN = Tensor, torch.nn.Parameter
 
 
 def scaled_dot_product_attention(
@@ -31,8 +28,8 @@ def scaled_dot_product_attention(
 
     Raises InputError for a call that they cannot do, such as one with dropout.
     """
-    if not (dropout_p or is_compiling() or _is_transformed()) and _are_plain(query, key, value, attn_mask):
-        out = plain_attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+    if not (dropout_p or is_compiling()):
+        out = plain_attention(query, key, value, attn_mask, "top left" if is_causal else None, scale, enable_gqa)
         if out is not None:
             return out
     arguments, shape = translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
@@ -54,9 +51,9 @@ def translate(
     if dropout_p:
         raise InputError(f"attnbench has no dropout, so dropout_p must be 0, not {dropout_p}")
     is_exporting = is_compiling() and not torch.compiler.is_dynamo_compiling()  # with fake tensors
-    if not (is_exporting or _are_plain(query, key, value, attn_mask)):
+    if not (is_exporting or are_plain(query, key, value, attn_mask)):
         raise InputError("attnbench takes plain dense tensors, not nested or sparse ones or a subclass of Tensor")
-    if not is_compiling() and _is_transformed():
+    if not is_compiling() and is_transformed():
         raise InputError("attnbench does not run under torch.jit.trace, torch.func or forward-mode autograd")
     if min(query.ndim, key.ndim, value.ndim) < 2 or not query.is_floating_point():
         raise InputError("query, key and value must be floats with at least two axes")
@@ -78,17 +75,6 @@ def translate(
         mask, is_causal = triangle if mask is None else mask & triangle, False
     arguments = {"q": q, "k": k, "v": v, "mask": mask, "bias": bias, "causal": is_causal, "scale": scale}
     return arguments, (*leading, m, v.shape[3])
-
-
-def _are_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    for x in (query, key, value) if mask is None else (query, key, value, mask):
-        if type(x) not in _PLAIN or x.is_nested or x.layout is not torch.strided:
-            return False
-    return True
-
-
-def _is_transformed() -> bool:
-    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _leading_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[tuple[int, ...], int]:

@@ -1,4 +1,4 @@
-"""The commonest call of PyTorch's attention on a CPU, straight from the tensors' addresses to the kernels.
+"""The commonest call of attention on CPU tensors, straight from the tensors' addresses to the kernels.
 
 While a model generates, a whole call takes less time than turning its tensors into arrays would. So a call with no
 gradient, no broadcasting and no additive mask skips the API. Any other call, good or bad, is left to the API.
@@ -7,9 +7,11 @@ gradient, no broadcasting and no additive mask skips the API. Any other call, go
 import math
 import struct
 from functools import lru_cache
+from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnbench.api.masks import broadcasts
 from attnbench.kernels.cpu.arguments import LOG2_E, pack_call
@@ -19,13 +21,29 @@ from attnbench.pytorch.tensors import OnPytorchThreads, default_tensor_threads
 
 _DTYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _START = struct.Struct("5q")  # of the block of arguments: `spoiled`, and the addresses of q, k, v and the output
+_PLAIN = Tensor, torch.nn.Parameter
+
 Axes = tuple[int, ...]
+Causal = Literal["top left", "bottom right"] | None  # the corner that the triangle is aligned with
+
+
+def are_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    for x in (query, key, value) if mask is None else (query, key, value, mask):
+        if type(x) not in _PLAIN or x.is_nested or x.layout is not torch.strided:
+            return False
+    return True
+
+
+def is_transformed() -> bool:
+    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def plain_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None, enable_gqa: bool
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: Causal, scale: float | None, enable_gqa: bool
 ) -> Tensor | None:
-    """The tensors must be plain dense ones."""
+    """None for a call that is not plain."""
+    if not are_plain(q, k, v, mask) or is_transformed() or not (scale is None or type(scale) is float):
+        return None
     if not (q.is_cpu and k.is_cpu and v.is_cpu and (dtype := q.dtype) is k.dtype is v.dtype):
         return None
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
@@ -36,7 +54,7 @@ def plain_attention(
     strides = q.stride() + k.stride() + v.stride() + out.stride()
     keep = None if mask is None else (mask.data_ptr(), mask.shape, mask.stride())
     threads = default_tensor_threads()
-    found = _launch_for(q.shape, k.shape, v.shape, strides, dtype, keep, is_causal, scale, enable_gqa, threads)
+    found = _launch_for(q.shape, k.shape, v.shape, strides, dtype, keep, causal, scale, enable_gqa, threads)
     if found is None:
         return None
     launch, rest = found
@@ -57,7 +75,7 @@ def _launch_for(
     strides: Axes,
     dtype: torch.dtype,
     keep: tuple[int, Axes, Axes] | None,
-    is_causal: bool,
+    causal: Causal,
     scale: float | None,
     enable_gqa: bool,
     threads: int,
@@ -69,13 +87,13 @@ def _launch_for(
     if k_batch != batch or k_channels != d or (heads % kv_heads if enable_gqa else heads != kv_heads):
         return None
     scale = d**-0.5 if scale is None else scale
-    if dtype not in _DTYPES or strides[3::4] != (1, 1, 1, 1) or type(scale) is not float or not math.isfinite(scale):
+    if dtype not in _DTYPES or strides[3::4] != (1, 1, 1, 1) or not math.isfinite(scale):
         return None
     if keep and not (
         len(shape := keep[1]) == 4 and shape[3] == n and keep[2][3] == 1 and broadcasts(shape, (batch, heads, m, n))
     ):
         return None
-    high = 1 if is_causal else n  # PyTorch's triangle starts at the top left
+    high = {None: n, "top left": 1, "bottom right": n - m + 1}[causal]
     launch, rest = find_launch(_DTYPES[dtype], (), q_shape, k_shape, -m, high, keep, threads)
     fields = pack_call(0, 0, 0, 0, 0, *(dtype.itemsize * x for x in strides), 0, 0, 0, scale * LOG2_E, 1.0)
     return launch and (launch, fields[_START.size :] + rest)

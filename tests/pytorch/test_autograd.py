@@ -47,6 +47,14 @@ def test_a_prepared_call_reads_tensors_in_place_and_keeps_their_layout(dtype):
     assert_close(call(), want.to(dtype), rtol=0, atol=1e-5 if dtype is torch.float32 else 4e-2)
 
 
+@pytest.mark.parametrize(("m", "n"), [(1, 30), (20, 30), (30, 20)])
+def test_without_gradients_the_triangle_still_ends_at_the_bottom_right(m, n):
+    q, k, v = (x.detach() for x in normal((2, 4, m, 8), (2, 2, n, 8), (2, 2, n, 8)))
+    keep = (torch.arange(n) % 3 > torch.tensor([[0], [1]]))[:, None, None]
+    want = formula(q, k, v, keep & torch.ones(m, n, dtype=torch.bool).tril(n - m))[0]
+    assert_close(attnbench.attention(q, k, v, keep, causal=True), want.float())
+
+
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     terms=st.sets(st.sampled_from(["bias", "edge_bias", "alibi", "softcap", "sinks"])),
