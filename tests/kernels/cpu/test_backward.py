@@ -9,7 +9,10 @@ import attnbench
 from attnbench.kernels.cpu.backward import grid, launch
 from attnbench.kernels.cpu.costs import heights
 from attnbench.kernels.cpu.kernels import AUTO, ROWS, TILE
+from attnbench.kernels.cpu.schedule import Parts
 from attnbench.kernels.cpu.variant import variant_for
+from attnbench.kernels.plan.division import divide, loose_entries
+from attnbench.kernels.plan.windows import plan_windows
 from attnbench.problem.dtypes import DTYPES
 from attnbench.problem.problem import Bias, EdgeBias
 from tests.kernels.reference import TERMS, assert_right, check, fill_forward_results, make_tensors, problems
@@ -79,7 +82,13 @@ def test_threads_share_one_head_and_give_the_same_bits_each_time(pattern, dtype)
 
 
 def test_tiles_and_rows_share_a_mask():
-    assert " + " in check_twice(AUTO, problem_of("window:n=2048,radius=64+random:density=0.02"))
+    class Mixed(type(AUTO)):
+        def choose(self, mask, work):
+            windows = plan_windows(mask, heights(work.variant)[1])
+            division = divide(windows, key=4, window=0, entry=1, row=0, partial=0)
+            return Parts(division.tiled(windows), loose_entries(windows, division))
+
+    assert " + " in check_twice(Mixed(), problem_of("window:n=600,radius=40+random:density=0.01"))
 
 
 @pytest.mark.parametrize("pattern", ["causal:n=65536", "dense:m=1,n=1000000", "dense:m=100000,n=8"])
