@@ -70,7 +70,8 @@ def row_costs(variant: Variant, d: int, dv: int, locality: Locality | None = Non
             visit = 16 + 3.5 * vectors  # of a row to a block
             waiting = 2 + visit / (locality.density * block_keys) + waiting * min(1, 2 / uses)
         elif locality.row_keys * key_bytes <= _FIRST_CACHE:
-            waiting *= 1 - locality.repeated
+            new = 1 - locality.repeated  # each of a window's rows brings this share of a row's keys
+            waiting *= lanes * new / (1 + (lanes - 1) * new)
     return RowCosts(entry=arithmetic + waiting, row=45 + lanes * (20 + 4 * vectors), partial=50 + 25 * vectors)
 
 

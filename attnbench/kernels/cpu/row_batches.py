@@ -38,9 +38,8 @@ BITS_SLACK = 16  # `bits` must be readable this far past its end
 BLOCK_BYTES = 40 << 10  # of K or V
 MOST_BLOCKS = 64
 _PLAN_AHEAD = 768  # keys
-_SEGMENT_KEYS = 128
-_STREAMED_BATCH_KEYS = 64  # few enough for the next batch's keys to wait in the first cache
-STREAMED_AHEAD = _STREAMED_BATCH_KEYS + _SEGMENT_KEYS  # any less would fetch keys of the longest batch too late
+_STREAMED_KEYS = 64  # in a segment, and to close a batch: few enough for the next one's keys to wait in the first cache
+STREAMED_AHEAD = 2 * _STREAMED_KEYS  # any less would fetch keys of the longest batch too late
 _NOTE = np.dtype([(name, "i8") for name in ("item", "entry", "place", "count", "query", "opens", "closes", "whole")])
 _KEYS, _BITS, _SCORES, _NOTES, _CUTS = range(BATCH_BUFFERS := 5)
 
@@ -52,7 +51,7 @@ class Limits(NamedTuple):
 
 
 def limits_of(variant: Variant) -> Limits:
-    return Limits(2048, 32768, 256) if variant.blocked else Limits(_SEGMENT_KEYS, 256, 32)
+    return Limits(2048, 32768, 256) if variant.blocked else Limits(128, 256, 32)
 
 
 def batch_buffers(variant: Variant) -> list[int]:
@@ -100,16 +99,19 @@ class Batches:
         limits, pieces = self.limits, Pointer(self.args.pieces, I64)
         index, place, batched = (Variable(constant(I64, 0)) for _ in range(3))
         unit = max(KEY_GROUP, self.variant.width // self.variant.lanes)
-        most_keys = select(self.args.streamed > 0, constant(I64, _STREAMED_BATCH_KEYS), limits.batch_keys)
+        segment_keys, batch_keys = (
+            select(self.args.streamed > 0, constant(I64, _STREAMED_KEYS), most)
+            for most in (limits.segment_keys, limits.batch_keys)
+        )
 
         def has_room() -> Value:
-            is_open = (batched.value < most_keys) & (index.value < limits.batch_segments)
+            is_open = (batched.value < batch_keys) & (index.value < limits.batch_segments)
             return is_open & (self.item.value < self.task.end)
 
         for _ in loop_while(has_room):
             item, taken, note = self.item.value, self.taken.value, self._note(index.value)
             entry, left = pieces[2 * item] + taken, pieces[2 * item + 1] - taken
-            length = smaller(left, limits.segment_keys)
+            length = smaller(left, segment_keys)
             count = self._list_keys(entry, self._segment(place.value, length))
             opens, closes = taken.equals(0), length.equals(left)
             note.set(item=item, entry=entry, place=place.value, count=count, opens=opens, closes=closes)

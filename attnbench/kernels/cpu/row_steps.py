@@ -7,6 +7,9 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from attnbench.kernels.cpu.simd import (
+    F32,
+    I16,
+    I32,
     I64,
     Pointer,
     Value,
@@ -100,32 +103,63 @@ def top_scores(variant: Variant, segment: Segment) -> Value:
     return across(top.value, larger, variant.lanes)
 
 
+def pairs_keys(variant: Variant) -> bool:
+    """Whether to weigh two keys at once, by the bf16 dot product. One row would not repay the pairing."""
+    return variant.pack == 2 and variant.lanes > 1
+
+
+def _interleaved(a: Value, b: Value) -> Value:
+    """Words that each hold an element of `a` and the same one of `b`."""
+    return shuffle(a, b, [i // 2 + i % 2 * a.width for i in range(2 * a.width)]).view(I32)
+
+
 def softmax(variant: Variant, segment: Segment, top: Value) -> Value:
-    """Turn a segment's scores into weights. Returns each row's total."""
-    total = Variable(constant(variant.real, 0, variant.width))
+    """Turn a segment's scores into weights, in place. Returns each row's total."""
+    width, lanes, total = variant.width, variant.lanes, Variable(constant(variant.real, 0, variant.width))
     for at, scores in _masked_scores(variant, segment):
-        segment.scores[at] = weights = variant.probability(scores - top)
+        weights = variant.probability(scores - top)
+        if pairs_keys(variant):
+            weights = (weights.view(I32) & -0x10000).view(F32)  # the total of truncated weights cancels their bias
+            halves = weights.view(I16)
+            even, odd = ([2 * i + 1 for i in range(width) if i // lanes % 2 == key] for key in (0, 1))
+            segment.scores[at // 2] = _interleaved(shuffle(halves, halves, even), shuffle(halves, halves, odd))
+        else:
+            segment.scores[at] = weights
         total.value += weights
-    return across(total.value, operator.add, variant.lanes)
+    return across(total.value, operator.add, lanes)
 
 
 def accumulate_values(
-    variant: Variant, segment: Segment, walk: Walk, v: Matrix, meanwhile: Callable[[Value, list[Part]], None]
+    variant: Variant,
+    segment: Segment,
+    walk: Walk,
+    v: Matrix,
+    meanwhile: Callable[[Value, list[Part]], None],
+    in_pairs: bool = False,
 ) -> Iterator[tuple[list[Part], list[list[Value]]]]:
     """The weighted sums of V, [lane][part], for as many channels at a time as the registers hold."""
-    width, lanes = variant.width, variant.lanes
-    most, keys_a_turn = min(8, variant.cpu.registers // 2 // lanes), KEY_GROUP if lanes == 1 else 1
+    width, lanes, together = variant.width, variant.lanes, 2 if in_pairs else 1
+    most, keys_a_turn = min(8, variant.cpu.registers // 2 // lanes), KEY_GROUP if lanes == 1 else together
+    weights = segment.scores.view(I32) if in_pairs else segment.scores
+
+    def read(at: Value, parts: list[Part]) -> list[Value]:
+        rows = []
+        for i in range(together):
+            meanwhile(at + i, parts)
+            rows.append(Pointer(v.address(segment.keys[at + i]), variant.stored))
+        if in_pairs:
+            return [_interleaved(*(row.load(start, width, mask) for row in rows)) for start, mask in parts]
+        return [variant.load_reals(rows[0], part) for part in parts]
+
     for parts in row_chunks(v.channels, width, [size for size in (8, 4, 2, 1) if size <= most]):
         chains = 2 if lanes == 1 and len(parts) <= 4 else 1  # fewer than eight sums would wait for each other
         zeros = constant(variant.real, 0, width)
         sums = [[[Variable(zeros) for _ in range(chains)] for _ in parts] for _ in range(lanes)]
         for first in walk(keys_a_turn):
-            for i in range(keys_a_turn):
-                meanwhile(first + i, parts)
-                row = Pointer(v.address(segment.keys[first + i]), variant.stored)
-                values = [variant.load_reals(row, part) for part in parts]
+            for i in range(0, keys_a_turn, together):
+                values = read(first + i, parts)
                 for lane, of_lane in enumerate(sums):
-                    weight = broadcast(segment.scores[(first + i) * lanes + lane], width)
+                    weight = broadcast(weights[(first + i) // together * lanes + lane], width)
                     for value, totals in zip(values, of_lane, strict=True):
                         totals[i % chains].value = variant.weigh(totals[i % chains].value, weight, value)
         yield parts, [[reduce(operator.add, (x.value for x in totals)) for totals in of_lane] for of_lane in sums]

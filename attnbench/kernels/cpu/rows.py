@@ -191,7 +191,9 @@ class _Job(Batches):
                             self._fetch_now(self.v, segment.keys[at + _SOON])
 
         self._fetch_ahead(note, "out", self.v)
-        for parts, sums in steps.accumulate_values(variant, segment, walk, self.v, fetch_keys):
+        for parts, sums in steps.accumulate_values(
+            variant, segment, walk, self.v, fetch_keys, steps.pairs_keys(variant)
+        ):
             watch_for_nan(variant, args, (x for of_lane in sums for x in of_lane))
             for is_whole in [False] if variant.blocked else both_ways(note.whole > 0):
                 for lane, of_lane in enumerate(sums):

@@ -173,7 +173,7 @@ def _row_stage(
     if head_bytes * work.units > _NEAR and not variant.blocked:
         if not is_scattered(keys):
             arrays["offsets"], arrays["fetch"] = new_keys(np.append(firsts, offsets[-1]), keys, mask.shape[1])
-        elif not is_sequential and (head_bytes > _FAR or len(keys) <= _FEW_USES * mask.shape[1]):
+        elif head_bytes > _FAR or (len(keys) <= _FEW_USES * mask.shape[1] and not is_sequential):
             sizes["streamed"] = len(keys)
     buffers = row_buffers(variant, work.d, work.dv)
     return Stage(rows_job, variant, arrays, buffers, costs.entry * pieces.length + costs.row, sizes)

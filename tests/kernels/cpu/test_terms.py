@@ -82,7 +82,7 @@ def test_any_softcap_is_precise(cap):
     reference.check(kernel, problem, **tuning)
 
 
-@pytest.mark.parametrize(("way", "dtype"), [("short", "fp32"), ("tile", "fp32"), ("tile", "bf16")])
+@pytest.mark.parametrize(("way", "dtype"), [("short", "fp32"), ("short", "bf16"), ("tile", "fp32"), ("tile", "bf16")])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("tensor", [1, 2], ids=["k", "v"])
 def test_a_bad_key_spoils_only_the_rows_that_attend_to_it(way, dtype, poison, tensor):
