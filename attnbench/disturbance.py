@@ -15,6 +15,7 @@ from attnbench.cgroups import throttled_seconds
 _THREADS = Path("/proc/self/task")
 _TICK = 0.01  # seconds: the system counts each processor's time in steps this large
 _GLANCE = 0.01
+_LEAST_ACCOUNTED = 0.8  # of the process's time, that its live threads must account for
 
 
 class Reading(NamedTuple):
@@ -55,22 +56,29 @@ def read_counters() -> Reading:
 def lost_share(before: Reading, after: Reading, threads: int) -> float:
     """The time for which a kernel with this many threads was kept waiting, as a share of the time that passed."""
     wall, ran, cpus = after.wall - before.wall, after.ran - before.ran, len(after.stolen)
-    spent = [
-        [now - then for now, then in zip(x, before.threads.get(t, (0, 0)), strict=True)]
-        for t, x in after.threads.items()
-    ]
-    if spent and threads <= cpus and sum(on_core for on_core, _ in spent) > 0.8 * ran - threads * _TICK:
-        # One late thread holds up all the others. But each waits a little whenever it wakes, and that adds up.
-        waits = [waited for _, waited in spent]
-        lost = max(*waits, sum(waits) / math.sqrt(threads))
-    else:  # the system does not say, or the threads have ended, or they wait for each other
-        others = after.busy - before.busy - ran - math.sqrt(cpus) * _TICK
-        lost = others - max(0, cpus - threads) * wall
-    lost = max(0, min(lost, cpus * wall - ran))  # with every processor to itself, it waited only for itself
-    stolen = sum(after.stolen[cpu] - before.stolen.get(cpu, math.inf) for cpu in after.stolen) * min(
-        1, ran / wall / cpus
-    )
-    return (lost + max(0, stolen - _TICK) + after.throttled - before.throttled) / wall
+    waited = _counted_wait(before, after, threads) if threads <= cpus else None  # more would wait for each other
+    if waited is None:
+        rounding = math.sqrt(cpus) * _TICK  # of each processor's counter, and the errors partly cancel
+        others, spare = after.busy - before.busy - ran - rounding, max(0, cpus - threads) * wall
+        waited = others - spare
+    waited = max(0, min(waited, cpus * wall - ran))  # with every processor to itself, it waited only for itself
+    stolen_from_all = sum(after.stolen[cpu] - before.stolen.get(cpu, math.inf) for cpu in after.stolen)
+    stolen = stolen_from_all * min(1, ran / (cpus * wall)) - _TICK
+    return (waited + max(0, stolen) + after.throttled - before.throttled) / wall
+
+
+def _counted_wait(before: Reading, after: Reading, threads: int) -> float | None:
+    """None if the system does not count it, or if the work was done by threads that have ended since."""
+    on_core, waits = 0.0, []
+    for thread, (ran, waited) in after.threads.items():
+        ran_before, waited_before = before.threads.get(thread, (0, 0))
+        on_core += ran - ran_before
+        waits.append(waited - waited_before)
+    if not waits or on_core < _LEAST_ACCOUNTED * (after.ran - before.ran) - threads * _TICK:
+        return None
+    # One late thread holds up all the others, and it may be another each time. But the plain sum would overstate that,
+    # as each of many threads waits a little whenever it wakes.
+    return max(*waits, sum(waits) / math.sqrt(threads))
 
 
 def used_more_than(threads: int, before: Reading, after: Reading) -> bool:

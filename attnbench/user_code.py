@@ -1,11 +1,11 @@
 """Loading the user's own Python, named as `file.py:object`."""
 
-import importlib
 import sys
 import traceback
 from difflib import get_close_matches
+from importlib.machinery import EXTENSION_SUFFIXES, SOURCE_SUFFIXES, ExtensionFileLoader, FileFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from attnbench.errors import InputError
@@ -23,6 +23,20 @@ def load_object(path: str | Path, name: str) -> Any:
     return getattr(module, name)
 
 
+class _SourceLoader(SourceFileLoader):
+    """Python's bytecode cache misses an edit that keeps a file's size and second, so it is not used."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        if self.is_package(fullname):
+            _import_from_source(str(Path(self.path).parent))
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def _import_from_source(folder: str) -> None:
+    loaders = (ExtensionFileLoader, EXTENSION_SUFFIXES), (_SourceLoader, SOURCE_SUFFIXES)
+    sys.path_importer_cache[folder] = FileFinder(folder, *loaders)
+
+
 class _Folder:
     """The modules that files in one folder have imported from beside them.
 
@@ -36,6 +50,7 @@ class _Folder:
     def enter(self) -> None:
         self._others = set(sys.modules)
         sys.modules.update(self._modules)
+        _import_from_source(str(self._path))
         sys.path.append(str(self._path))  # last, so that a user's numpy.py or select.py hides nothing
 
     def leave(self) -> None:
@@ -66,15 +81,11 @@ def load_module(path: str | Path) -> ModuleType:
         return sys.modules[name]
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(file)
-    # Python's bytecode cache misses an edit that keeps a file's size and second, so none is read or written.
-    wrote_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         raise InputError(f"{path} failed to load: {describe_error(error, file)}") from error
-    finally:
-        sys.dont_write_bytecode = wrote_none
     return module
 
 
@@ -86,7 +97,6 @@ def _enter_folder_of(file: Path, digest: str) -> None:
     if folder is not entered:
         if entered is not None:
             entered.leave()
-        importlib.invalidate_caches()
         folder.enter()
     _folders[file.parent], folder.digests[file] = folder, digest
 

@@ -129,7 +129,7 @@ class Executor:
         problem, digest = self._workload(case).problem, kernel.source_digest()
         if self._digests.setdefault((spec, kernel.backend), digest) != digest:
             del self._digests[spec, kernel.backend]
-            raise KernelEditedError(f"the files of {spec} keep changing")
+            raise KernelEditedError(f"the files of {spec} changed after it was loaded")
         refusal = selection.refusal(case, spec, kernel, problem)
         fields = KernelFields(
             kernel=spec,
@@ -144,6 +144,11 @@ class Executor:
             _add_note(
                 device,
                 f"{spec} runs on {fields['threads_used']} threads, as its library cannot be held to {problem.threads}.",
+            )
+        if unused := self._workload(case).unused_inputs:
+            _add_note(
+                device,
+                f"Unused in {case.inputs}: {', '.join(unused)}. It may hold q, k, v, mask, bias, causal and scale.",
             )
         is_named = selection.is_named(case, spec)
         return KernelDescription(self.describe_case(case), fields, device, refusal, tuple(kernel.tunables), is_named)

@@ -73,6 +73,7 @@ class Workload:
             flops=operation.flops_a_pair * problem.pairs,
             bytes=operation.least_bytes(),
         )
+        self.unused_inputs = supplied.unused if supplied else []
         self.gold_seconds = 0.0
 
     @cached_property
@@ -112,7 +113,8 @@ def _masks_of(case: Case, supplied: Supplied | None, last_masks: LastValue) -> t
     counts = sizes.get("batch"), None if case.head_mask else sizes.get("heads")
     shape = supplied and (supplied.arrays["q"].shape[2], supplied.arrays["k"].shape[2])
     if supplied and not sources:
-        return _load(case, supplied.mask, counts, shape)
+        with naming(f"--inputs {case.inputs}"):
+            return _load(case, supplied.mask, counts, shape)
     # A file or a pattern is the same for any counts, and is read once for all. A rule may tell them apart.
     if all(isinstance(x, str) and not any(file.endswith(".py") for file in files_of(x)) for x in sources):
         counts = None, None
@@ -146,7 +148,8 @@ def _load(
 
 
 def _edge_values(masks: HeadMasks, dtype: np.dtype[Any]) -> Any:
-    values = np.atleast_2d(masks.masks[0].values)  # type: ignore[arg-type]
+    assert masks.masks[0].values is not None
+    values = masks.masks[0].values[None]
     if not (values <= np.finfo(dtype).max).all():
         raise InputError(f"--edge-bias values: the mask holds NaN, or a value too large for {dtype}")
     return values

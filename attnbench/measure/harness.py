@@ -22,7 +22,7 @@ from attnbench.measure.threads import confined_to
 from attnbench.measure.timer import Schedule, Timing, sample_undisturbed, take_samples
 from attnbench.stages import record_stages, stage
 
-_FEWEST_AUDITS, _MOST_AUDITS, _AUDIT_SECONDS = 2, 6, 0.01
+_FEWEST_AUDITS, _MOST_AUDITS, _AUDIT_SECONDS = 2, 64, 0.02
 _SLOWER = 1.5  # how much longer a call on new inputs may take
 _CLEARED, _CAUGHT = -3, 12  # a pair of calls counts +1 if the one on new inputs is slower, and -2 if it is not
 _STAGE_CALLS, _STAGE_SECONDS = 9, 0.05
@@ -75,17 +75,18 @@ class Harness:
 
         try:
             prepared, marks_stages = self._check_first_call(prepare, inspect, found)
+            announce("timing", limited=True)
+            stopwatch = self.device.stopwatch(prepared, cache)
+            self._observe_on(self.reference.altered, stopwatch, found)
+            if schedule is not None:
+                found.timing = self._time(stopwatch, schedule, found)
+                found.stages_ms = self._time_stages(prepared) if marks_stages else {}
+            # Last, since preparing again may replace what a kernel keeps on itself.
             if (probe := self.reference.probe) is not None:
                 self._write_afresh(probe)
                 has_own_set_up = probe.inputs.scales != self.reference.given.inputs.scales or problem.features
                 outputs = self._call(prepare(probe) if has_own_set_up else prepared)
                 self._judge(outputs, probe, found, "on the harness's own inputs, ")
-            announce("timing", limited=True)
-            stopwatch = self.device.stopwatch(prepared, cache)
-            self._audit(stopwatch, found)
-            if schedule is not None:
-                found.timing = self._time(stopwatch, schedule, found)
-                found.stages_ms = self._time_stages(prepared) if marks_stages else {}
         except WrongError as wrong:
             found.fault, found.timing = str(wrong), None
         return found
@@ -109,7 +110,7 @@ class Harness:
         found.set_up |= {"prepare": sum(preparing.values()), "first_call": sum(calling.values())}
         self._buffers.require_unchanged(given.inputs)
         try:
-            self._judge(outputs, given, found)
+            self._judge(outputs, given, found, occasion="")
         finally:  # its fault says more than the error does
             if fault := inspect(outputs):
                 raise WrongError(fault)
@@ -137,24 +138,29 @@ class Harness:
             self._observe(stopwatch, given, found, "in a timed call, ")
             self._buffers.require_unchanged(given.inputs)
             start, audits = perf_counter(), list[float]()
-            while len(audits) < (_MOST_AUDITS if perf_counter() - start < _AUDIT_SECONDS else _FEWEST_AUDITS):
+            most = min(_MOST_AUDITS, max(_FEWEST_AUDITS, len(timing.samples)))
+            while len(audits) < (most if perf_counter() - start < _AUDIT_SECONDS else _FEWEST_AUDITS):
                 audits.append(self._audit(stopwatch, found))
             if max(audits) > _SLOWER * median(timing.samples):
                 self._require_no_memory(stopwatch, found)
         return timing
 
     def _audit(self, stopwatch: Stopwatch, found: Findings) -> float:
-        """One timed call on inputs that were never seen before, checked in full. The old outputs are left as they are.
+        """One timed call on inputs that were never seen before, and that take the same work as the given ones."""
+        return self._observe_on(self.reference.given, stopwatch, found)
+
+    def _observe_on(self, answer: Answer, stopwatch: Stopwatch, found: Findings) -> float:
+        """Time and check a call on these inputs with random signs. The old outputs are left as they are.
 
         Negating a channel in Q and K alike changes no score, and negating one in V negates it in the output. So one
         gold serves for any choice of signs.
         """
+        self._buffers.write(answer.inputs, signs := self._signs(chance=0.5))
+        return self._observe(stopwatch, answer, found, "after its inputs were rewritten in place, ", signs)
+
+    def _signs(self, chance: float) -> Signs:
         sizes = {"d": self.problem.d, "dv": self.problem.dv}
-        signs: Signs = {name: self.device.upload(self._random.random(size) < 0.5) for name, size in sizes.items()}
-        self._buffers.write(self.reference.altered.inputs, signs)
-        return self._observe(
-            stopwatch, self.reference.altered, found, "after its inputs were rewritten in place, ", signs
-        )
+        return {name: self.device.upload(self._random.random(size) < chance) for name, size in sizes.items()}
 
     def _require_no_memory(self, stopwatch: Stopwatch, found: Findings) -> None:
         """Set audits against calls on the timed inputs that follow the same steps.
@@ -166,7 +172,7 @@ class Harness:
             self._buffers.write(given.inputs)
             for _ in range(self._random.integers(1, 3)):  # so that no rhythm of the kernel's can match ours
                 self._observe(stopwatch, given, found, "in a timed call, ")
-            self._buffers.write(given.inputs, {name: self.device.xp.zeros(1, bool) for name in ("d", "dv")})
+            self._buffers.write(given.inputs, self._signs(chance=0))  # an audit's very steps, with nothing changed
             usual = self._observe(stopwatch, given, found, "in a timed call, ")
             tally += 1 if self._audit(stopwatch, found) > _SLOWER * usual else -2
         if tally >= _CAUGHT:
@@ -206,7 +212,7 @@ class Harness:
         self._judge(restored, answer, found, occasion)
         return milliseconds
 
-    def _judge(self, outputs: Outputs, answer: Answer, found: Findings, occasion: str = "") -> None:
+    def _judge(self, outputs: Outputs, answer: Answer, found: Findings, occasion: str) -> None:
         gold, scale = answer.gold, answer.inputs.scales.out
         errors = {
             name: measure_error(x, gold.outputs[name], gold.rows, scale, self.device) for name, x in outputs.items()
@@ -216,7 +222,7 @@ class Harness:
         if answer is not self.reference.given:  # a tight --tolerance is meant for the user's inputs
             tolerance = max(tolerance, gold.tolerance)
         passed = errors[name].error <= tolerance
-        if not occasion or not passed:
+        if found.accuracy is None or not passed:  # the record has the first call's error, or the one that failed
             found.accuracy, found.tolerance = errors[name], tolerance
         if not passed:
             output = "" if name == "out" else f"in {name}, "

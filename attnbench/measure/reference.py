@@ -4,10 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.devices.device import Device
+from attnbench.errors import InputError
 from attnbench.measure.error import half_step, row_errors
 from attnbench.measure.operations import Forward, Operation
 from attnbench.measure.operations.operation import Expected, Gold
@@ -18,7 +20,7 @@ from attnbench.problem.quantise import scale_for
 from attnbench.problem.tensors import Scales
 from attnbench.problem.usage import row_lengths
 
-_SPOT_ROWS = 32  # of each head: those that an audit changes, and those on which the check itself is tried
+_SPOT_ROWS = 32  # of each head: for the altered inputs, and for trying the check itself
 _LOSS_ROWS = 256
 _PROBE_SEED = 2**32
 _INT8_PROBE_SCORES = 6.0  # their deviation: a few keys then hold a row's weight, so its output is large at any length
@@ -37,14 +39,14 @@ class Golds(NamedTuple):
     """The costly part of a Reference, which is worth handing to the next process."""
 
     given: Gold
-    altered: Gold  # of the altered rows at least
+    altered: Gold  # of a few rows at least
     probe: Gold | None
     unrounded: Gold | None
 
 
 class Reference(NamedTuple):
     given: Answer
-    altered: Answer  # some rows of Q are negated, so that scores which were kept from an earlier call are wrong
+    altered: Answer  # Q is negated, so that scores which were kept from an earlier call are wrong
     probe: Answer | None  # other inputs, where the given ones cannot tell right from wrong
     unrounded: Gold | None  # sampled rows, for the loss of a narrow type
 
@@ -64,9 +66,8 @@ def compute_golds(
     operation: Operation, unrounded: Arrays, inputs: Inputs, device: Device, sampled_rows: int | None = None
 ) -> Golds:
     problem = operation.problem
-    given = operation.gold(inputs, device, sample_rows(problem, sampled_rows))
-    spot_rows = _spot_rows(problem, given)
-    altered = operation.gold(_altered(inputs, spot_rows), device, spot_rows)
+    given = _require_in_range(operation, operation.gold(inputs, device, sample_rows(problem, sampled_rows)))
+    altered = _require_in_range(operation, operation.gold(_altered(inputs), device, _spot_rows(problem, given)))
     probe = loss = None
     if _could_hide_a_fault(problem, inputs, given, device):
         probe = operation.gold(_probe_inputs(operation), device, given.rows)
@@ -77,10 +78,10 @@ def compute_golds(
 
 def build_reference(operation: Operation, inputs: Inputs, golds: Golds) -> Reference:
     given = answer_for(operation.problem, inputs, golds.given)
-    altered = _altered(given.inputs, _spot_rows(operation.problem, golds.given))
+    altered = _altered(given.inputs)
     return Reference(
         given,
-        Answer(Inputs(altered.arrays | golds.altered.derived, altered.scales), _patched(golds.given, golds.altered)),
+        Answer(Inputs(altered.arrays | golds.altered.derived, altered.scales), golds.altered),
         golds.probe and answer_for(operation.problem, _probe_inputs(operation), golds.probe),
         golds.unrounded,
     )
@@ -104,21 +105,19 @@ def _spot_rows(problem: Problem, gold: Gold) -> NDArray[Any]:
     return np.arange(problem.m) if (rows := sample_rows(problem, _SPOT_ROWS)) is None else rows
 
 
-def _altered(inputs: Inputs, rows: NDArray[Any]) -> Inputs:
-    q = inputs.arrays["q"].copy()
-    q[:, :, rows] = negated(q[:, :, rows], np.ones(q.shape[3], bool))
-    return Inputs(inputs.arrays | {"q": q}, inputs.scales)
+def _altered(inputs: Inputs) -> Inputs:
+    q = inputs.arrays["q"]
+    return Inputs(inputs.arrays | {"q": negated(q, np.ones(q.shape[3], bool))}, inputs.scales)
 
 
-def _patched(whole: Gold, part: Gold) -> Gold:
-    """The whole, with the rows that the part holds taken from there."""
-    if part.rows is None:
-        return part
-    places = part.rows if whole.rows is None else np.searchsorted(whole.rows, part.rows)
-    outputs = {name: Expected(values.copy(), sizes.copy()) for name, (values, sizes) in whole.outputs.items()}
-    for name, expected in outputs.items():
-        expected.values[:, :, places], expected.sizes[:, :, places] = part.outputs[name]
-    return whole._replace(outputs=outputs, tolerance=max(whole.tolerance, part.tolerance))
+def _require_in_range(operation: Operation, gold: Gold) -> Gold:
+    """An output is a mean of V's rows, but a gradient is a sum, and may pass what its type can hold."""
+    for name, spec in operation.outputs.items() if operation.problem.backward else ():
+        if (peak := float(abs(gold.outputs[name].values).max())) > float(ml_dtypes.finfo(spec.dtype).max):
+            raise InputError(
+                f"on these inputs {name} reaches {peak:.3g}, which is too large for {operation.problem.dtype}"
+            )
+    return gold
 
 
 def _probe_inputs(operation: Operation) -> Inputs:
@@ -175,4 +174,4 @@ def reference_bytes(operation: Operation, sampled_rows: int | None) -> int:
     )
     checked = 1 if problem.backward else min(1, (sampled_rows or problem.m) / problem.m)
     stored = problem.dtype.stored.itemsize
-    return int(inputs * (problem.dtype.summed.itemsize + 4 * stored) + outputs * (2 * stored + 3 * 8 * checked))
+    return int(inputs * (problem.dtype.summed.itemsize + 4 * stored) + outputs * (2 * stored + 2 * 8 * checked))

@@ -27,6 +27,7 @@ class Supplied(NamedTuple):
     mask: NDArray[Any] | None
     causal: bool
     scale: float | None
+    unused: list[str]  # the names of its other arrays
 
 
 def read_supplied(source: str | Mapping[str, Any] | Sequence[Any]) -> Supplied:
@@ -40,10 +41,16 @@ def read_supplied(source: str | Mapping[str, Any] | Sequence[Any]) -> Supplied:
         raise InputError(f"it must hold arrays named q, k and v, and holds {', '.join(source) or 'none'}")
     for name in found.keys() & {"causal", "scale"}:
         if found[name].size != 1 or found[name].dtype.kind not in "biuf":
-            raise InputError(f"{name} must be one value, not {found[name].dtype} {found[name].shape}")
+            raise InputError(f"{name} must be one number or boolean, not {found[name].dtype} {found[name].shape}")
     arrays: Arrays = {name: _as_tensor(name, found[name]) for name in ("q", "k", "v", "bias") if name in found}
     scale = float(found["scale"].item()) if "scale" in found else None
-    return Supplied(arrays, found.get("mask"), bool(found.get("causal", False)), scale)
+    return Supplied(
+        arrays,
+        found.get("mask"),
+        bool(found.get("causal", False)),
+        scale,
+        [name for name in source if name.lower() not in _NAMES],
+    )
 
 
 def _read_file(path: str) -> dict[str, Any]:

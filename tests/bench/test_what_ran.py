@@ -1,6 +1,8 @@
 """What ran is what is recorded, though files change and kernels share names."""
 
 import json
+import os
+import py_compile
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +34,18 @@ def kernel_in(folder, factor, source=USES_UTIL["at the top"]):
 def test_two_kernels_each_get_their_own_util(where):
     kernels = [kernel_in(folder, factor, USES_UTIL[where]) for folder, factor in (("a", 1), ("b", 2), ("c", 1))]
     assert [result["status"] for result in attnbench.run(kernel=kernels, **QUICK)] == ["ok", "wrong", "ok"]
+
+
+@pytest.mark.parametrize("where", USES_UTIL)
+def test_an_edit_that_keeps_a_modules_size_and_time_is_seen(where):
+    statuses = []
+    for factor in (1, 2):
+        kernel = kernel_in("a", factor, USES_UTIL[where])
+        os.utime("a/util.py", (0, 0))
+        if factor == 1:
+            py_compile.compile("a/util.py")
+        statuses += [result["status"] for result in attnbench.run(kernel=kernel, **QUICK)]
+    assert statuses == ["ok", "wrong"]
 
 
 @pytest.mark.parametrize("isolate", [False, True])

@@ -112,3 +112,23 @@ def test_a_kernel_that_is_merely_slow_after_a_pause_passes(monkeypatch):
     monkeypatch.setattr(CpuDevice, "stopwatch", stopwatch)
     (result,) = attnbench.run("causal:n=32", kernel=Plain(), iters=3)
     assert (result["status"], result["median_ms"]) == ("ok", 1.0)
+
+
+def test_a_kernel_whose_work_depends_on_the_scores_passes(work):
+    def skips_light_keys(problem, q, k, v):
+        work.extend([1] * int((weights(problem, q, k) > 1e-12).sum()))
+        return attend(problem, q, k, v)
+
+    q, k, v = np.random.default_rng(0).standard_normal((3, 50, 8))
+    k[0] = 30 * q[0]
+    assert run(Plain(skips_light_keys), None, inputs=(q[:1], k, v))["status"] == "ok"
+
+
+def test_a_kernel_may_keep_its_tensors_on_itself():
+    class KeepsTensors(Plain):
+        def prepare(self, problem, tensors):
+            self.prepared = super().prepare(problem, tensors)
+            return self.prepared._replace(call=lambda: self.prepared.call())
+
+    result = run(KeepsTensors(), "causal:n=256", inputs="uniform", dtype="int8")
+    assert (result["status"], result["probed"]) == ("ok", True)

@@ -166,3 +166,12 @@ def test_int8s_output_scale_is_not_applied_to_the_lse():
             return plain._replace(call=call)
 
     assert run(WithLse(), dtype="int8", return_lse=True)["status"] == "ok"
+
+
+def test_a_gradient_too_large_for_its_type_is_bad_input_and_unused_arrays_are_named():
+    q, k, v = np.random.default_rng(0).uniform(-1, 1, (3, 96, 64))
+    result = run(
+        "numpy-dense", inputs={"q": 4 * q, "k": 4 * k, "v": 6e4 * v, "attn_mask": q}, dtype="fp16", mode="backward"
+    )
+    assert (result["cause"], "too large for fp16" in result["reason"]) == ("input", True)
+    assert "Unused in arrays: attn_mask." in result["note"]

@@ -65,7 +65,7 @@ def without_idle_keys(group: HeadGroup, xp: ModuleType) -> tuple[Keys, Mask]:
         return Mask.from_runs(shape, mask.run_rows(), before[mask.starts], before[mask.stops])
 
     keys = as_keys(np.flatnonzero(used), xp) if used.any() else slice(0, 1)
-    return keys, mask.cached("without idle keys", narrowed) if group.padded is None else narrowed()
+    return keys, mask.cached((__name__, "without idle keys"), narrowed) if group.padded is None else narrowed()
 
 
 def as_keys(rising: NDArray[Any], xp: ModuleType) -> Keys:

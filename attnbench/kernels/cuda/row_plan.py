@@ -46,7 +46,7 @@ def piece_length(problem: Problem, specs: Specs) -> int:
 
 
 def _longest_row(mask: Mask) -> int:
-    return mask.cached("longest row", lambda: int(mask.degrees.max()))
+    return mask.cached(_longest_row, lambda: int(mask.degrees.max()))
 
 
 def plan_rows(gpu: Gpu, problem: Problem, longest: int | None = None, by_keys: bool = False) -> RowPlan:

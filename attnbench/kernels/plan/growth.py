@@ -27,7 +27,7 @@ class _Sketch(NamedTuple):
 
 def grown_order(mask: Mask, height: int, count: int, steps: int) -> NDArray[np.int32]:
     """The first `count` rows of the order, or fewer if `steps` steps of work do not reach that far."""
-    sketch = mask.cached("sketch", lambda: _sketch(mask))
+    sketch = mask.cached(_sketch, lambda: _sketch(mask))
     m, n = mask.shape[0], len(sketch.key_offsets) - 1
     order = np.empty(min(count, m), np.int32)
     blank = np.zeros(m, np.bool_), np.zeros(m, np.int32), np.zeros(m, np.int32), np.zeros(m, np.int32)

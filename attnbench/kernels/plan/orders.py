@@ -17,12 +17,12 @@ def simple_orders(mask: Mask, height: int) -> Iterator[NDArray[np.int64]]:
     """Candidates, cheapest first. Any order is correct, so a wrong guess only loses to another candidate."""
     natural = np.arange(mask.shape[0])
     yield natural
-    typical = mask.cached("typical row", lambda: _typical_row(mask))
+    typical = mask.cached(_typical_row, lambda: _typical_row(mask))
     # One global row gives its whole window every key, and an empty row wastes a lane.
     apart = (mask.degrees > _LONG * mask.degrees[typical]) + 2 * (mask.degrees == 0).astype(np.int8)
     if apart.any():
         yield np.argsort(apart, kind="stable")
-    axes = mask.cached("grid axes", lambda: _grid_axes(mask, typical))
+    axes = mask.cached(_grid_axes, lambda: _grid_axes(mask, typical))
     if axes and (len(axes) > 1 or axes[0][0] > 1):
         patches = _patch_order(natural, axes, height)
         yield patches[np.argsort(apart[patches], kind="stable")]
