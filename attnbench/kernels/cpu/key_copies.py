@@ -27,7 +27,7 @@ from attnbench.kernels.cpu.vectors import row_chunks
 
 _MOST_SLOTS = 16384
 _HEADER_BYTES = 4 * _MOST_SLOTS + CACHE_LINE  # the tags, and the addresses of the head whose rows are copied
-_FAR_APART = 1024  # bytes between rows
+FAR_APART = 1024  # bytes between rows
 
 
 class KeyCopies:
@@ -41,7 +41,7 @@ class KeyCopies:
         for _ in loop_while(lambda: slots.value * (k_row + v_row) > KEPT_BYTES - _HEADER_BYTES):
             slots.value >>= 1
         k_far, v_far = (
-            larger(x.stride, -x.stride) >= larger(2 * row, _FAR_APART) for x, row in ((k, k_row), (v, v_row))
+            larger(x.stride, -x.stride) >= larger(2 * row, FAR_APART) for x, row in ((k, k_row), (v, v_row))
         )
         self.would_help = (k_far | v_far | variant.is_widened) & (slots.value > 0)
         self.slots, self.tags = slots.value, Pointer(scratch - _HEADER_BYTES, I32)

@@ -15,6 +15,7 @@ from attnbench.kernels.plan.division import divide, loose_entries
 from attnbench.kernels.plan.windows import plan_windows
 from attnbench.problem.dtypes import DTYPES
 from attnbench.problem.problem import Bias, EdgeBias
+from tests.kernels.cpu.test_targets import run_python
 from tests.kernels.reference import TERMS, assert_right, check, fill_forward_results, make_tensors, problems
 
 CHANNELS = (1, 1), (16, 64), (31, 5), (100, 37), (40, 150)
@@ -103,8 +104,10 @@ def test_one_head_has_a_job_for_each_thread_in_little_memory(pattern, threads):
 @pytest.mark.parametrize("limit", [(grid, "_LONGEST_JOB"), (launch, "_MOST_SCRATCH_SUMS"), (launch, "_MOST_WAVE_SUMS")])
 def test_a_large_problem_runs_in_rounds_or_waves(monkeypatch, limit, dtype):
     monkeypatch.setattr(*limit, 20_000)
-    for kernel, tuning in ways(dtype):
-        check_twice(kernel, problem_of("causal:n=110", dtype, batch=3, heads=4, kv_heads=2, threads=2), **tuning)
+    for far_apart in (launch.FAR_APART, 0):  # which decides whether fp32 is summed in place
+        monkeypatch.setattr(launch, "FAR_APART", far_apart)
+        for kernel, tuning in ways(dtype):
+            check_twice(kernel, problem_of("causal:n=110", dtype, batch=3, heads=4, kv_heads=2, threads=2), **tuning)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
@@ -134,10 +137,11 @@ def test_nan_and_infinity_do_not_cross_the_mask(name, fault, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_nothing_past_a_gradient_is_written(dtype):
+@pytest.mark.parametrize("pitch", [30, 600])
+def test_nothing_past_a_gradient_is_written(dtype, pitch):
     problem = replace(problem_of("dense:m=37,n=51", dtype), d=5, dv=19)
     for kernel, tuning in ways(dtype):
-        tensors, canvas = make_tensors(problem), np.full((3, 1, 1, 60, 80), 77, problem.dtype.stored)
+        tensors, canvas = make_tensors(problem), np.full((3, 1, 1, 60, pitch), 77, problem.dtype.stored)
         views = canvas[0, :, :, 1:38, 3:8], canvas[1, :, :, 1:52, 3:8], canvas[2, :, :, 1:52, 3:22]
         tensors.grad_q, tensors.grad_k, tensors.grad_v = views
         assert_right(problem, tensors, kernel.prepare(problem, tensors, **tuning).call())
@@ -183,3 +187,7 @@ def test_keys_that_padding_or_a_bias_drops_may_hold_nan(gradients):
         assert_right(problem, tensors, kernel.prepare(problem, tensors, **tuning).call())
         assert dropped.sum() > 1
         assert not tensors.grad_k[:, :, dropped].any()
+
+
+def test_a_cpu_with_narrow_vectors_and_no_dot_products():
+    run_python(["-m", "pytest", "-qx", __file__, "-k", "any_shape_matches and bf16"], "generic")

@@ -20,6 +20,7 @@ CALL = np.dtype(
         ("copies", "i8"),  # if not 0, for each unit of a wave and each row part, the sums of n keys
         *_integers("terms", "term_gradients"),  # each a TERMS record, or 0
         *_integers(*(f"{name}_{axis}" for name in TENSORS for axis in ("batch", "head", "row"))),
+        ("in_place", "i8"),  # whether dK and dV are summed where they lie
         ("scale", "f8"),
         ("score_scale", "f8"),  # the same, for scores in base 2
         # These change with each launch.
@@ -30,7 +31,7 @@ CALL = np.dtype(
         ("plan_of", "i8"),  # its index, for each batch item and head
         *_integers("edges", "bands", "row_parts", "rounds"),  # of the grid
         *_integers("heads", "group", "m", "n", "d", "dv", "partial_count", "partial_size"),
-        ("sums_size", "i8"),  # of one key's rows of dK and dV; 0 if they are summed in place
+        ("sums_size", "i8"),  # of one key's rows of dK and dV, if they are not summed in place
         ("sums_offset", "i8"),  # where the scratch memory holds those sums, if there are no copies
     ]
 )

@@ -7,20 +7,14 @@ the only writer of its sums for dK and dV, so it needs no lock and adds in the s
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from attnbench.kernels.cpu.backward.arguments import PLAN, STAGE, call_at, plan_at, stage_at, task_at
-from attnbench.kernels.cpu.backward.steps import clear_rows, write_sum
-from attnbench.kernels.cpu.simd import I8, I64, Value, builder
-from attnbench.kernels.cpu.variant import Variant, inline, pointer, step
+from attnbench.kernels.cpu.backward.steps import clear_rows, fetch_row, write_sum
+from attnbench.kernels.cpu.pool import call_job
+from attnbench.kernels.cpu.variant import inline, pointer
 
+_KEYS_AHEAD = 16
 _PLAN_SIZE, _STAGE_SIZE = PLAN.itemsize, STAGE.itemsize
-
-
-@step
-def _call_stage(variant: Variant, job: Value, args: Value, stage: Value, scratch: Value) -> None:
-    code, kind = builder.get(), ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I64, I64, I64])
-    code.call(code.inttoptr(job.ir, kind.as_pointer()), [I8.as_pointer()(None), args.ir, stage.ir, scratch.ir])
 
 
 @inline
@@ -42,6 +36,8 @@ def _write_key_gradients(
     copy_size = args.n * args.sums_size
     for key in range(first, end):
         row = sums + key * args.sums_size
+        fetch_row(variant, grad_k + (key + _KEYS_AHEAD) * args.grad_k_row, args.d)
+        fetch_row(variant, grad_v + (key + _KEYS_AHEAD) * args.grad_v_row, args.dv)
         write_sum(variant, grad_k + key * args.grad_k_row, True, row, copy_size, copies, args.d)
         write_sum(variant, grad_v + key * args.grad_v_row, True, row + args.partial_size, copy_size, copies, args.dv)
 
@@ -55,7 +51,7 @@ def gradient_job(variant: Any, address: int, job: int, scratch: int) -> None:
     item, kv_head = pointer(args.units, np.int64)[2 * unit], pointer(args.units, np.int64)[2 * unit + 1]
     first, end = pointer(args.edges, np.int64)[band], pointer(args.edges, np.int64)[band + 1]
 
-    if not args.sums_size:
+    if args.in_place:
         task.k_sums = args.grad_k + item * args.grad_k_batch + kv_head * args.grad_k_head
         task.v_sums = args.grad_v + item * args.grad_v_batch + kv_head * args.grad_v_head
         task.k_sums_row, task.v_sums_row = args.grad_k_row, args.grad_v_row
@@ -88,9 +84,9 @@ def gradient_job(variant: Any, address: int, job: int, scratch: int) -> None:
             if stage_at(stage).job:
                 bounds = pointer(stage_at(stage).bounds, np.int64)
                 task.first, task.end = bounds[part], bounds[part + 1]
-                _call_stage(variant, stage_at(stage).job, address, stage, scratch)
+                call_job(stage_at(stage).job, address, stage, scratch)
 
-    if args.sums_size and not args.copies:
+    if not (args.in_place or args.copies):
         _write_key_gradients(variant, args, item, kv_head, first, end, task.k_sums, 1)
 
 

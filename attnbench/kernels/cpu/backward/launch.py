@@ -22,6 +22,7 @@ from attnbench.kernels.cpu.backward.term_gradients import (
     write_row_gradients,
 )
 from attnbench.kernels.cpu.costs import threads_worth_waking
+from attnbench.kernels.cpu.key_copies import FAR_APART
 from attnbench.kernels.cpu.pool import run_jobs
 from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.cpu.simd import CACHE_LINE
@@ -47,41 +48,46 @@ class _Program(NamedTuple):
     grid: Grid
     threads: int
     gradient_job: int
-    join_job: int  # 0 if nothing is to be joined
+    join_job: int  # 0 if there can be nothing to join
     scratch_size: int
     partial_bytes: int
-    copy_bytes: int
+    copy_bytes: int  # for dK and dV if they are not summed in place; 0 if each job's scratch memory can hold them
     detail: str
     arrays: Any  # the records hold only their addresses
 
 
 def plan_backward(problem: Problem, choose: Callable[[Mask, Work], Parts], choice: Hashable) -> Plan:
     """`choice` tells this `choose` from others, among the plans that a mask keeps."""
-    variant, build = replace(variant_of(problem), sinks=False, lse=False), partial(_program, problem, choose)
+    variant = replace(variant_of(problem), sinks=False, lse=False)
     sizes = problem.batch, problem.heads, problem.kv_heads, problem.d, problem.dv, problem.threads
     key = plan_backward, choice, variant, sizes, *summed_by_entry(problem).items()
+    build = partial(_program, problem, choose, variant)
     with stage("plan"):
-        program = (
-            problem.masks[0].cached_plan(key, partial(build, variant)) if len(problem.masks) == 1 else build(variant)
-        )
-    require_memory(program.partial_bytes + program.copy_bytes, "joining the pieces of gradients")
+        program = problem.masks[0].cached_plan(key, build) if len(problem.masks) == 1 else build()
     return partial(_bind, program, problem)
 
 
+def _sums_in_place(program: _Program, problem: Problem, tensors: Tensors) -> bool:
+    """Rows that lie far apart evict each other from the caches, and each is added to many times."""
+    are_far_apart = any(
+        abs(x.strides[2]) >= max(FAR_APART, 2 * x.shape[3] * x.itemsize) for x in (tensors.grad_k, tensors.grad_v)
+    )
+    return problem.dtype.stored == problem.dtype.summed and program.grid.row_parts == 1 and not are_far_apart
+
+
 def _bind(program: _Program, problem: Problem, tensors: Tensors) -> Prepared:
-    strided = [getattr(tensors, name) for name in TENSORS]
+    in_place = _sums_in_place(program, problem, tensors)
+    sizes = program.partial_bytes, 0 if in_place else program.copy_bytes
+    require_memory(sum(sizes), "joining the pieces of gradients")
+    buffers = [aligned_empty((size,), np.uint8) if size else None for size in sizes]
     summed = [getattr(tensors, f"grad_{term}") for term in summed_by_entry(problem)]
     deltas = np.empty_like(tensors.lse) if len(problem.term_gradients) > len(summed) else None
-    buffers = [
-        aligned_empty((size,), np.uint8) if size else None for size in (program.partial_bytes, program.copy_bytes)
-    ]
-    terms = [
-        np.frombuffer(x, np.int64) if x else None
-        for x in (term_fields(problem, tensors), gradient_fields(problem, tensors))
-    ]
-    arrays, record = (*strided, tensors.lse, problem.key_padding, deltas, *buffers, *terms), program.record.copy()
+    records = term_fields(problem, tensors), gradient_fields(problem, tensors)
+    terms = [np.frombuffer(fields, np.int64) if fields else None for fields in records]
+    strided, record = [getattr(tensors, name) for name in TENSORS], program.record.copy()
+    arrays = *strided, tensors.lse, problem.key_padding, deltas, *buffers, *terms
     strides = (stride for array in strided for stride in array.strides[:3])
-    _pack_tensors(record.data, 0, *map(address_of, arrays), *strides, problem.scale, problem.scale * LOG2_E)
+    _pack_tensors(record.data, 0, *map(address_of, arrays), *strides, in_place, problem.scale, problem.scale * LOG2_E)
 
     def call(_keep_alive: Any = arrays) -> None:
         for gradient in summed:
@@ -91,7 +97,7 @@ def _bind(program: _Program, problem: Problem, tensors: Tensors) -> Prepared:
             record["units"] = address_of(units)
             for record["round"] in range(program.grid.rounds):
                 run_jobs(program.gradient_job, *launch)
-            if program.join_job:
+            if any(sizes):
                 run_jobs(program.join_job, *launch)
         if deltas is not None:
             write_row_gradients(problem, tensors, deltas)
@@ -110,11 +116,17 @@ def _waves(problem: Problem, sums_bytes: int) -> list[NDArray[np.int64]]:
     return [wave for units in groups for wave in np.array_split(units, count)]
 
 
+def _mask_numbers(problem: Problem) -> NDArray[np.int64]:
+    """The place among the distinct masks of each batch item's and head's."""
+    number = {mask: i for i, mask in enumerate(problem.distinct_masks)}
+    numbers = np.array([number[mask] for mask in problem.masks]).reshape(problem.batch if problem.item_masks else 1, -1)
+    return np.broadcast_to(numbers, (problem.batch, problem.heads)).copy()
+
+
 def _program(problem: Problem, choose: Callable[[Mask, Work], Parts], variant: Variant) -> _Program:
-    masks, n = problem.distinct_masks, problem.n
-    is_narrow, partial_size = variant.stored_bytes < variant.real_bytes, _whole_lines(problem.d * variant.real_bytes)
+    masks, n, partial_size = problem.distinct_masks, problem.n, _whole_lines(problem.d * variant.real_bytes)
     sums_size = partial_size + _whole_lines(problem.dv * variant.real_bytes)
-    waves = _waves(problem, n * sums_size if is_narrow else 0)
+    waves = _waves(problem, n * sums_size)
 
     work = Work(variant, problem.d, problem.dv, len(waves[0]), problem.threads, backward=True)
     parts = [choose(mask, work) for mask in masks]
@@ -126,34 +138,26 @@ def _program(problem: Problem, choose: Callable[[Mask, Work], Parts], variant: V
     schedules = [make_schedule(of_mask, grid, work) for of_mask in items]
     plans, scratch_size = _describe(schedules)
 
-    # dK and dV are summed in place if they can be, else in a job's scratch memory, else in copies that are then joined.
-    band_size = int(np.diff(grid.edges).max()) * sums_size if is_narrow else 0
-    has_copies = grid.row_parts > 1 or band_size > _MOST_SCRATCH_SUMS or (is_narrow and grid.rounds > 1)
+    band_size = int(np.diff(grid.edges).max()) * sums_size
+    fits_scratch = grid.row_parts == grid.rounds == 1 and band_size <= _MOST_SCRATCH_SUMS
     partial_count = max(int(schedule.split_offsets[-1]) for schedule in schedules)
-    index = {mask: i for i, mask in enumerate(masks)}
-    plan_of = np.array([index[mask] for mask in problem.masks]).reshape(problem.batch if problem.item_masks else 1, -1)
-    arrays = {
-        "plans": plans,
-        "plan_of": np.broadcast_to(plan_of, (problem.batch, problem.heads)).copy(),
-        "edges": grid.edges,
-    }
-    record = np.zeros(1, CALL)
-    _fill(record, arrays | {name: getattr(problem, name) for name in ("heads", "group", "m", "n", "d", "dv")})
-    _fill(record, {name: getattr(grid, name) for name in ("bands", "row_parts", "rounds")})
-    record["partial_count"], record["partial_size"] = partial_count, partial_size
-    record["sums_size"], record["sums_offset"] = sums_size if is_narrow or has_copies else 0, scratch_size
+    fields = {"plans": plans, "plan_of": _mask_numbers(problem), "bands": grid.bands, **grid._asdict()}
+    fields |= {name: getattr(problem, name) for name in ("heads", "group", "m", "n", "d", "dv")}
+    fields |= {"partial_count": partial_count, "partial_size": partial_size, "sums_size": sums_size}
+    _fill(record := np.zeros(1, CALL), fields | {"sums_offset": scratch_size})
+    without_terms = variant_for(variant.dtype)
     return _Program(
         record,
         waves,
         grid,
         threads,
-        compile_job(gradient_job, variant_for(variant.dtype)).address,
-        compile_job(join_job, variant_for(variant.dtype)).address if partial_count or has_copies else 0,
-        scratch_size if has_copies else scratch_size + band_size,
+        compile_job(gradient_job, without_terms).address,
+        0 if fits_scratch and not partial_count else compile_job(join_job, without_terms).address,
+        scratch_size + band_size if fits_scratch else scratch_size,
         work.units * problem.group * partial_count * partial_size,
-        work.units * grid.row_parts * n * sums_size if has_copies else 0,
+        0 if fits_scratch else work.units * grid.row_parts * n * sums_size,
         parts[0].describe(variant) if len(parts) == 1 else "a plan for each mask",
-        (arrays, schedules),
+        (fields, schedules),
     )
 
 

@@ -2,7 +2,7 @@
 
 from attnbench.kernels.cpu.simd import Pointer, Value, Variable, both_ways, constant, loop, select
 from attnbench.kernels.cpu.variant import Variant, step
-from attnbench.kernels.cpu.vectors import row_chunks
+from attnbench.kernels.cpu.vectors import prefetch_row, row_chunks
 
 
 def real_zeros(variant: Variant) -> Value:
@@ -20,6 +20,11 @@ def clear_rows(variant: Variant, first: Value, stride: Value, count: Value, leng
         for parts in row_chunks(length, variant.width, (4, 1)):
             for at, mask in parts:
                 Pointer(first + row * stride, variant.real).store(at, real_zeros(variant), mask)
+
+
+@step
+def fetch_row(variant: Variant, address: Value, length: Value) -> None:
+    prefetch_row(address, length * variant.stored_bytes)
 
 
 @step
