@@ -23,7 +23,7 @@ _LEAST_SAMPLE = 24  # windows
 
 
 class Sample(NamedTuple):
-    """Some windows of a plan. `weights @ x` estimates the whole plan's sum of a figure x of each window."""
+    """Some windows of a plan. `weights @ x` estimates the whole plan's sum of any number x for each window."""
 
     windows: Windows
     weights: NDArray[np.float64]
