@@ -46,8 +46,8 @@ def tile_costs(variant: Variant, d: int, dv: int) -> TileCosts:
     vectors, channels = variant.lanes // variant.width, d + dv
     # Two multiply-adds a cycle. One vector of rows waits for its loads, and four overflow the first-level cache.
     products = {1: 1.26, 2: 2.1, 4: 4.25}[vectors] * channels / variant.pack / 2
-    staging = 0.75 * variant.stored_bytes * channels / variant.width if variant.pack > 1 else 0
-    return TileCosts(key=products + 6 * vectors + staging + 9, window=10 * vectors * channels + 200)
+    staging = 0.75 * (variant.stored_bytes if variant.pack > 1 else variant.is_widened) * channels / variant.width
+    return TileCosts(key=products + 6 * vectors + staging + 9, window=13 * vectors * channels + 200)
 
 
 def row_costs(variant: Variant, d: int, dv: int, locality: Locality | None = None) -> RowCosts:
