@@ -27,6 +27,7 @@ from attnbench.kernels.cpu.vectors import transpose
 BIAS, EDGE_BIAS = 0, 1
 _FIELD = 512  # bytes: eight for each lane of the tallest window
 _FETCH_AHEAD = 64  # keys
+_STREAM_AHEAD = 512  # entries of an edge bias that single rows read in order
 
 
 class TermScratch:
@@ -134,6 +135,7 @@ def _entries(
     elif lanes == 1 and which == EDGE_BIAS:
         entries = Pointer(places[0], variant.real)
         for at in loop(0, count, width):
+            entries.prefetch(at + _STREAM_AHEAD)  # the CPU's own prefetcher is crowded out by the kernel's
             yield _Entries([at], [entries + at], width, first_lanes(count - at, width))
         places[0] = (entries + count).address
     else:

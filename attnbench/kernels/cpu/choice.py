@@ -17,7 +17,7 @@ from attnbench.kernels.cpu.costs import (
 from attnbench.kernels.cpu.schedule import Parts, Work
 from attnbench.kernels.plan.division import divide, loose_entries
 from attnbench.kernels.plan.locality import Locality, locality_of
-from attnbench.kernels.plan.windows import plan_windows, sample_windows
+from attnbench.kernels.plan.windows import is_grown, plan_windows, sample_windows
 from attnbench.masks.mask import Mask
 
 _MIXING_GAIN = 1.05  # a mix has more stages to wait for, so it must promise this much
@@ -88,8 +88,12 @@ def _tile_costs(work: Work, height: int) -> TileCosts:
 
 
 def _cost_of_rows(mask: Mask, work: Work, height: int) -> float:
-    cost = _cost_when_full if height == 1 else _sampled_cost
-    return cost(mask, height, *_row_costs(work, height, locality_of(mask))[:2])
+    key, window, _ = _row_costs(work, height, locality_of(mask))
+    if height == 1:
+        return _cost_when_full(mask, height, key, window)
+    if is_grown(mask, height):  # then fetching a row costs as much as one more key would
+        window += height * _row_costs(work, 1, locality_of(mask)).entry
+    return _sampled_cost(mask, height, key, window)
 
 
 def _cost_of_tiles(mask: Mask, work: Work, height: int) -> float:

@@ -10,7 +10,7 @@ from attnbench.kernels.plan.orders import simple_orders
 from attnbench.kernels.plan.spans import Windows, find_spans, in_windows, sum_over_rows
 from attnbench.masks.mask import Mask
 
-__all__ = ["Sample", "Windows", "estimate_fill", "plan_windows", "sample_windows"]
+__all__ = ["Sample", "Windows", "estimate_fill", "is_grown", "plan_windows", "sample_windows"]
 
 _FULL_ENOUGH = 0.85  # no other order is tried
 _WORTH_GROWING = 0.7
@@ -54,6 +54,11 @@ def plan_windows(mask: Mask, height: int) -> Windows:
 
 def sample_windows(mask: Mask, height: int) -> Sample:
     return _grouping(mask, height).sample
+
+
+def is_grown(mask: Mask, height: int) -> bool:
+    """Whether windows are grown from the keys that rows share, so that their rows come in no regular order."""
+    return _grouping(mask, height).grow
 
 
 def estimate_fill(mask: Mask, height: int) -> float:
