@@ -3,7 +3,7 @@
 Rows that lie far apart, as in the bshd layout, fall into few of the cache's sets and evict each other. Rows of a type
 with no dot product must be widened. A copy that lasts from job to job pays for either once, not once a window.
 
-Key j is copied to slot `j & mask`, and `tags` says which key each slot holds.
+Key j is copied to slot `j % slots`, and `tags` says which key each slot holds.
 """
 
 from attnbench.kernels.cpu.pool import KEPT_BYTES

@@ -40,7 +40,8 @@ def row_buffers(variant: Variant, d: int) -> list[int]:
     limits, batch = limits_of(variant), batch_buffers(variant)
     by_lane = limits.batch_segments * variant.lanes * variant.real_bytes
     q_sums = variant.lanes * (d * variant.real_bytes + CACHE_LINE)
-    return [*batch, max(batch), by_lane, by_lane, q_sums, *softmax_buffers(variant, limits.segment_keys)]
+    grad_weights = max(batch)  # room for as many as there are scores
+    return [*batch, grad_weights, by_lane, by_lane, q_sums, *softmax_buffers(variant, limits.segment_keys)]
 
 
 class _Rows(Batches):

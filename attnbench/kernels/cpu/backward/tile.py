@@ -39,19 +39,9 @@ def tile_buffers(variant: Variant, d: int, dv: int) -> list[int]:
     """The bytes of each scratch buffer."""
     row, longest = variant.lanes * variant.real_bytes, max(d, dv) + 4 * variant.width
     window, staged_keys, block = longest * row, _BLOCK * longest * variant.real_bytes, _BLOCK * row
-    by_key = [8 * (_BLOCK + _SLACK)] * 2
-    return [
-        *[window] * 5,
-        staged_keys,
-        block,
-        block,
-        2 * block,
-        row,
-        row,
-        row,
-        *by_key,
-        *softmax_buffers(variant, _BLOCK),
-    ]
+    by_window, by_block = [window] * 5, [staged_keys, block, block, 2 * block]
+    by_lane, by_key = [row] * 3, [8 * (_BLOCK + _SLACK)] * 2
+    return by_window + by_block + by_lane + by_key + softmax_buffers(variant, _BLOCK)
 
 
 class _Side(NamedTuple):
@@ -136,52 +126,40 @@ class _Tiles:
         cursor.open(item)
         for _ in loop_while(lambda: left.value > 0):
             halved = (left.value > _BLOCK) & (left.value < 2 * _BLOCK)  # two halves beat a full block and a stub
-            count.value, wanted.value = (
-                constant(I64, 0),
-                select(halved, (left.value // (2 * _STRIP) + 1) * _STRIP, _BLOCK),
-            )
+            wanted.value = select(halved, (left.value // (2 * _STRIP) + 1) * _STRIP, _BLOCK)
+            count.value = constant(I64, 0)
             for _ in loop_while(lambda: (left.value > 0) & (count.value < wanted.value)):  # again, if some were padded
                 count.value = cursor.take(listed, count.value, wanted.value - count.value)
             yield round_up(listed, count.value, 2)
 
     def _add_block(self, count: Value, row_count: Value) -> None:
-        variant, keys, lanes, staged = self.variant, self.keys, self.variant.lanes, self._floats(self.buffers[_K_ROWS])
+        variant, keys, staged = self.variant, self.keys, self._floats(self.buffers[_K_ROWS])
         for side in _each(self.of_v, self.of_k):  # K last, so that it is still in the first cache to be staged
             columns, products = self._floats(side.columns), self._floats(side.products)
             steps.multiply_keys(variant, columns, side.keys, keys, count, staged, products)
         steps.stage_rows(variant, self.head.k, keys, count, staged)
         self._differentiate(count)
-
-        by_key, q_sums = (
-            Pointer(self.words[2], variant.word),
-            Matrix(self.buffers[_Q_SUMS], self.args.partial_size, self.args.d),
-        )
-        steps.add_products(
-            variant,
-            lambda lane, word: by_key[word * lanes + lane],
-            staged,
-            count,
-            self.of_k.scale,
-            q_sums,
-            lambda lane: lane,
-            row_count,
-        )
+        self._add_to_queries(staged, count, row_count)
         for side in _each(self.of_k, self.of_v):
             self._add_to_keys(side, count, row_count)
 
+    def _add_to_queries(self, staged: Pointer, count: Value, row_count: Value) -> None:
+        """dS times K into dQ."""
+
+        def factor(lane: Value, word: Value) -> Value:
+            return Pointer(self.words[2], self.variant.word)[word * self.variant.lanes + lane]
+
+        sums = Matrix(self.buffers[_Q_SUMS], self.args.partial_size, self.args.d)
+        steps.add_products(self.variant, factor, staged, count, self.of_k.scale, sums, lambda lane: lane, row_count)
+
     def _add_to_keys(self, side: _Side, count: Value, row_count: Value) -> None:
-        by_row, pitch = Pointer(side.factors, self.variant.word), self.variant.lanes // self.variant.pack
-        staged = self._floats(side.staged_rows)
-        steps.add_products(
-            self.variant,
-            lambda key, word: by_row[key * pitch + word],
-            staged,
-            row_count,
-            side.scale,
-            side.sums,
-            self.keys.__getitem__,
-            count,
-        )
+        """dS times Q into dK, or P times the gradient into dV."""
+        variant, staged = self.variant, self._floats(side.staged_rows)
+
+        def factor(key: Value, word: Value) -> Value:
+            return Pointer(side.factors, variant.word)[key * (variant.lanes // variant.pack) + word]
+
+        steps.add_products(variant, factor, staged, row_count, side.scale, side.sums, self.keys.__getitem__, count)
 
     def _differentiate(self, count: Value) -> None:
         variant, lanes = self.variant, self.variant.lanes
