@@ -46,8 +46,10 @@ _BYTE_ROUNDS = 3  # times that a block's 8-bit weights may be taken against a lo
 
 
 def _block_keys(variant: Variant) -> int:
-    """8-bit weights are taken against their block's top score, so their blocks are shorter."""
-    return 64 if variant.pack == 4 else 128
+    if variant.pack == 4:  # 8-bit weights are taken against their block's top score
+        return 64
+    # A low window does little with each line of V, so a column of the block's values must stay in the first cache.
+    return 128 if variant.lanes > 16 else 48
 
 
 def tile_buffers(variant: Variant, d: int, dv: int) -> list[int]:
