@@ -12,7 +12,7 @@ DTYPES = ["fp64", "fp32", "fp16", "bf16", "int8"]
 
 
 def run(kernel, mask="causal:n=96", **options):
-    (result,) = attnbench.run(mask, kernel=kernel, backend="cpu", warmup=1, iters=3, **options)
+    (result,) = attnbench.run(mask, kernel=kernel, backend="cpu", warmup=1, iters=3, threads=1, **options)
     return result
 
 
