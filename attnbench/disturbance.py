@@ -43,14 +43,17 @@ def _of_each_thread(file: str) -> dict[int, list[bytes]]:
     return found
 
 
-def read_counters() -> Reading:
+def read_counters(since: Reading | None = None) -> Reading:
+    wall, ran = time.perf_counter(), time.process_time()
+    if since and wall - since.wall > _TICK:
+        time.sleep(0.001)  # a wait is counted only when it ends, so leave this core to any thread that still waits
     times = dict(enumerate(psutil.cpu_times(percpu=True)))
     if hasattr(os, "sched_getaffinity"):
         times = {cpu: times[cpu] for cpu in allowed_cpus() & times.keys()} or times
     busy = sum(cpu.user + cpu.nice + cpu.system for cpu in times.values())
     stolen = {number: getattr(cpu, "steal", 0.0) for number, cpu in times.items()}
     threads = {thread: (int(x[0]) / 1e9, int(x[1]) / 1e9) for thread, x in _of_each_thread("schedstat").items()}
-    return Reading(time.perf_counter(), time.process_time(), threads, busy, stolen, throttled_seconds())
+    return Reading(wall, ran, threads, busy, stolen, throttled_seconds())
 
 
 def lost_share(before: Reading, after: Reading, threads: int) -> float:

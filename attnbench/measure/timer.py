@@ -35,7 +35,7 @@ def sample_undisturbed(sample: Callable[[], float], schedule: Schedule, threads:
     deadline = math.inf
     while True:
         before = read_counters()
-        samples, after = take_samples(sample, schedule), read_counters()
+        samples, after = take_samples(sample, schedule), read_counters(since=before)
         if (lost := lost_share(before, after, threads)) < _DISTURBED_SHARE:
             return Timing(samples, too_many_threads=used_more_than(threads, before, after))
         tries.append((lost, samples))

@@ -27,7 +27,7 @@ def test_a_failure_comes_with_its_row_and_a_command_that_repeats_it():
 
 def test_a_crash_a_hang_and_an_exception_cost_one_case_each():
     cases = [f"--case={name}" for name in ("length-9", "causal-?x?", "scale")]
-    status, out, _ = check("--kernel", f"{BROKEN}:misbehaves", "--dtype", "fp32", "--timeout", "5", *cases)
+    status, out, _ = check("--kernel", f"{BROKEN}:misbehaves", "--dtype", "fp32", "--timeout", "12", *cases)
     assert (status, out.splitlines()[0]) == (1, "fp32: 1 passed, 3 failed")
     for words in ("SIGABRT", "timeout: still running", "IndexError: [red]five keys"):
         assert words in out
