@@ -21,6 +21,8 @@ from attnbench.kernels.plan.windows import is_grown, plan_windows, sample_window
 from attnbench.masks.mask import Mask
 
 _MIXING_GAIN = 1.05  # a mix has more stages to wait for, so it must promise this much
+_CLEAR_MIX = 0.7  # of the cost of either kernel alone: the mask then has both a dense part and a scattered one
+_SCATTERED_AMONG_NEAR = 1.2  # short windows are priced by the dense part's locality, but wait for the scattered keys
 _BACKWARD_CYCLES_A_BYTE = 0.008  # of dK and dV, to which each key adds; in the forward pass's cycles
 
 
@@ -50,6 +52,8 @@ def choose_best(mask: Mask, work: Work) -> Parts:
                 mixed = _MIXING_GAIN * float(sample.weights @ divide(sample.windows, *tile, *leftover).costs)
                 cost, height, mix = min((cost, height, mix), (mixed, tried, True))
     cost_of_rows, row_height = _best_for_rows(mask, work, cost)
+    if mix and cost < _CLEAR_MIX * min(_cost_of_rows(mask, work, 1), _cost_of_tiles(mask, work, height)):
+        cost_of_rows *= _SCATTERED_AMONG_NEAR
     if cost_of_rows <= cost:
         return choose_rows(mask, work, row_height)
 
