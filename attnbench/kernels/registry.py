@@ -66,6 +66,10 @@ def _built_in(place: str) -> Kernel:
     return getattr(import_module(f"attnbench.kernels.{module}"), name)
 
 
+def peer_names() -> set[str]:
+    return {name for names in _BUILT_IN.values() for name, place in names.items() if place.startswith("peers.")}
+
+
 def is_built_in(name: str) -> bool:
     return any(name in names for names in _BUILT_IN.values())
 

@@ -10,6 +10,7 @@ from attnbench.results.formatting import option_words
 from attnbench.results.speedup import CaseKey
 
 _GAP = "…"
+_PATTERN_NAME = re.compile(r"([a-z]+):")
 _SHORTEST = 20  # that a mask's name is cut to, however long the options
 # A word, with the separators before it. Both 0.9 and layer_3 are one word.
 _WORD = re.compile(r"[/_:;,. ]*(?:[^/_:;,. ]|(?<=\d)\.(?=\d)|(?<=[a-zA-Z])_(?=\d))+|[/_:;,. ]+")
@@ -64,8 +65,9 @@ def shortened(names: Collection[str], width: int) -> dict[str, str]:
     in_all = set.intersection(*({*map(_bare, own)} for own in words.values())) if len(names) > 1 else set()
     holders: dict[str, dict[str, None]] = {}  # for each word, the names that may lose it
     for name, own in words.items():
+        pattern = _PATTERN_NAME.match(name)  # its keys mean nothing without it
         for word in map(_bare, own):
-            if word in in_all or len(labels[name]) > width:
+            if word in in_all or (len(labels[name]) > width and not (pattern and word == pattern[1])):
                 holders.setdefault(word, {})[name] = None
     dropped: dict[str, set[str]] = {name: set() for name in names}
     # The commonest first, and a word with a number only as a last resort.

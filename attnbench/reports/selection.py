@@ -14,10 +14,15 @@ from attnbench.reports.measurements import Measurement, grouped
 from attnbench.results.record import FIELDS
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+ALL_PEERS = "peers"
 
 
 def named(measurements: Sequence[Measurement], pattern: str) -> list[Measurement]:
     """A kernel's name takes all its tunings and devices. Text that is no kernel's name is read as a glob."""
+    if pattern == ALL_PEERS:
+        from attnbench.kernels.registry import peer_names
+
+        return [one for one in measurements if one.result["kernel"] in peer_names()]
 
     def matching(test: Callable[[str, str], bool]) -> list[Measurement]:
         return [one for one in measurements if any(test(n or "", pattern) for n in (one.kernel, one.result["kernel"]))]

@@ -75,7 +75,7 @@ class Summary:
             if len(kernels) == 1:
                 words += kernels
             elif len({one.result["kernel"] for one in members[name]}) > 1:
-                words.append(f"the best {name}")
+                words.append("the best peer" if name == selection.ALL_PEERS else f"the best {name}")
             else:  # its tunings or devices, which may have a display name
                 own = next(one for one in members[name] if one.kernel == kernels[0])
                 stem = own.kernel.replace(f" {own.result['kernel_arg']}", "")

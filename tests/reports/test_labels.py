@@ -39,3 +39,18 @@ def test_a_case_shows_only_the_options_that_vary(summary_of, result):
     summary = summary_of([result("data/a.mtx", d=d, dv=d, causal=True) for d in (32, 64)])
     assert [summary.labels[case] for case in summary.by_case] == ["d=32", "d=64"]
     assert summary.labels.shared == "data/a.mtx fp32 causal threads=2"
+
+
+def test_a_pattern_keeps_its_name_among_others():
+    labels = shortened(["random:n=8192,density=0.01", "random:n=512,density=0.1", "window:n=8192,radius=128"], 20)
+    assert all(label.startswith(name[:6]) for name, label in labels.items())
+
+
+def test_the_baseline_may_be_the_best_of_all_peers(summary_of, result):
+    times = {"auto": 1.0, "numpy-flash": 2.0, "openvino": 3.0, "torch-sdpa": 4.0}
+    results = [
+        result("a.mtx") | {"kernel": kernel, "median_ms": ms, "repeat_medians_ms": [ms]} for kernel, ms in times.items()
+    ]
+    summary = summary_of(results, baseline="peers")
+    assert summary.baseline_words == "the best peer"
+    assert [summary.speedup(one) for one in summary.measurements if one.kernel == "auto"] == [3]
