@@ -70,9 +70,9 @@ def compile_program(program: Program, architecture: int) -> Compiled:
     _, unit = nvrtc.nvrtcCreateProgram(program.source.encode(), program.name.encode(), 0, [], [])
 
     def fetch(what: str) -> bytes:
-        text = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(unit)[1]
+        text = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(unit)[1])  # Python shares its one-byte `bytes`
         getattr(nvrtc, f"nvrtcGet{what}")(unit, text)
-        return text
+        return bytes(text)
 
     options = [option.encode() for option in (*program.options(architecture), "--ptxas-options=-v")]
     (status,) = nvrtc.nvrtcCompileProgram(unit, len(options), options)

@@ -49,7 +49,7 @@ def report(
     name: Annotated[list[str] | None, _option(_CHOOSING, "KERNEL=NAME", "A name to show; may repeat.")] = None,
     baseline: Annotated[
         str | None,
-        _option(_CHOOSING, "NAME", "A kernel, or a glob for each case's best, if not the recorded one."),
+        _option(_CHOOSING, "NAME", "A kernel; or a glob, or peers, for the best in each case."),
     ] = None,
     figures: Annotated[Path | None, _option(_FIGURES, "FOLDER", "Save each figure here.")] = None,
     figure_format: Annotated[Literal["png", "pdf", "svg"], _option(_FIGURES, None, "For --figures.")] = "png",

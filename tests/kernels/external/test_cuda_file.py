@@ -16,7 +16,7 @@ def compiler_errors(kernel, problem):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     _, program = nvrtc.nvrtcCreateProgram(kernel.source(problem, {"warps": 4}).encode(), b"mine.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"-arch=sm_80"])
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     return log.decode() if status != nvrtc.nvrtcResult.NVRTC_SUCCESS else ""
 
