@@ -7,7 +7,6 @@ from pathlib import Path
 
 from attnbench.source_files import code_in, digest_of_facts, file_hash, files_digest, library_version
 
-__all__ = ["class_digest", "files_digest", "library_versions"]
 _KERNELS = Path(__file__).parent
 
 

@@ -60,7 +60,7 @@ def test_digests_follow_library_versions(monkeypatch, tmp_path):
     (tmp_path / "mine.py").write_text("import numpy")
 
     def digests():
-        return {find_kernel("numpy-dense", "cpu").source_digest(), digest.files_digest([tmp_path / "mine.py"])}
+        return {find_kernel("numpy-dense", "cpu").source_digest(), source_files.files_digest([tmp_path / "mine.py"])}
 
     before = digests()
     for module in (digest, source_files):

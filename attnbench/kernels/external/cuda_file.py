@@ -9,7 +9,6 @@ import numpy as np
 
 from attnbench.errors import InputError
 from attnbench.kernels.cuda.runtime import Gpu, current_gpu, why_no_gpu
-from attnbench.kernels.digest import files_digest
 from attnbench.kernels.external.directives import Directives
 from attnbench.kernels.external.pieces import folded_groups
 from attnbench.kernels.external.staging import Staging
@@ -19,6 +18,7 @@ from attnbench.masks.mask import Mask
 from attnbench.problem.dtypes import DTYPES
 from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
+from attnbench.source_files import files_digest
 from attnbench.stages import stage
 
 _PARAMETERS = (

@@ -12,7 +12,6 @@ import numpy as np
 
 from attnbench.errors import InputError, naming
 from attnbench.kernels.cuda.runtime import current_gpu
-from attnbench.kernels.digest import files_digest
 from attnbench.kernels.external.declarations import checked_dtypes, checked_features
 from attnbench.kernels.external.pieces import FoldedGroup, folded_groups
 from attnbench.kernels.plan.head_slices import summing_gradients
@@ -20,6 +19,7 @@ from attnbench.kernels.protocol import Kernel, Plan, Prepared
 from attnbench.problem.dtypes import DTYPES, INT8
 from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
+from attnbench.source_files import files_digest
 from attnbench.stages import stage
 
 _TERMS = ("bias", "edge_bias", "alibi", "softcap", "sinks")

@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnbench.errors import InputError, naming
-from attnbench.kernels.digest import files_digest
 from attnbench.kernels.external.declarations import COMPILED_FEATURES, checked_features
 from attnbench.kernels.external.library_loading import Build, exports_of, load
 from attnbench.kernels.external.pieces import folded_groups
@@ -25,6 +24,7 @@ from attnbench.masks.mask import Mask
 from attnbench.memory import aligned_empty, require_memory
 from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Scales, Tensors
+from attnbench.source_files import files_digest
 from attnbench.stages import is_recording, stage
 
 _ALIGNMENT = 64
