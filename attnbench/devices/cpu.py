@@ -47,10 +47,13 @@ class CpuDevice(Device):
             Path("/proc/self/clear_refs").write_text("5")
         except OSError:  # macOS, and some sandboxes
             return None
-        return _resident("VmRSS")
+        return _resident("VmRSS") - self.code_bytes()
 
     def memory_peak(self) -> int:
-        return _resident("VmHWM")
+        return _resident("VmHWM") - self.code_bytes()  # Linux keeps no peak that leaves the code out
+
+    def code_bytes(self) -> int:
+        return _resident("RssFile")
 
     def stopwatch(self, prepared: Prepared, cache: str) -> Stopwatch:
         call = prepared.call
@@ -82,9 +85,8 @@ class CpuDevice(Device):
 
 
 def _resident(counter: str) -> int:
-    """Less the pages of files, which are libraries' code."""
-    kilobytes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text(errors="replace")))
-    return (int(kilobytes[counter]) - int(kilobytes["RssFile"])) << 10
+    (kilobytes,) = re.findall(rf"(?m)^{counter}:\s+(\d+) kB", Path("/proc/self/status").read_text(errors="replace"))
+    return int(kilobytes) << 10
 
 
 def _cache_bytes() -> int:

@@ -52,6 +52,10 @@ class Device(ABC):
     def memory_peak(self) -> int:
         """The most bytes that were in use since then."""
 
+    def code_bytes(self) -> int:
+        """What `memory_peak` leaves out as libraries' code."""
+        return 0
+
     @abstractmethod
     def stopwatch(self, prepared: Prepared, cache: str) -> Stopwatch:
         """With `cache` "cold", the last-level cache is overwritten before each sample."""

@@ -74,13 +74,16 @@ class Harness:
             return kernel.prepare(problem, self._buffers.scaled(answer.inputs.scales), **(tuning or {}))
 
         try:
-            prepared, marks_stages = self._check_first_call(prepare, inspect, found)
+            footprint = Footprint(self.device)
+            prepared, marks_stages = self._check_first_call(prepare, inspect, footprint, found)
             announce("timing", limited=True)
             stopwatch = self.device.stopwatch(prepared, cache)
             self._observe_on(self.reference.altered, stopwatch, found)
             if schedule is not None:
                 found.timing = self._time(stopwatch, schedule, found)
                 found.stages_ms = self._time_stages(prepared) if marks_stages else {}
+                if footprint.may_be_low:
+                    self._measure_memory_again(prepared, footprint, found)
             # Last, since preparing again may replace what a kernel keeps on itself.
             if (probe := self.reference.probe) is not None:
                 self._write_afresh(probe)
@@ -92,19 +95,23 @@ class Harness:
         return found
 
     def _check_first_call(
-        self, prepare: Callable[[Answer], Prepared], inspect: Callable[[Outputs], str | None], found: Findings
+        self,
+        prepare: Callable[[Answer], Prepared],
+        inspect: Callable[[Outputs], str | None],
+        footprint: Footprint,
+        found: Findings,
     ) -> tuple[Prepared, bool]:
         """The prepared kernel, and whether its call marks stages."""
         given = self.reference.given
         self._write_afresh(given)
-        footprint = Footprint(self.device)
-        with record_stages(footprint.watch_stage) as preparing, stage("prepare"):
-            prepared = prepare(given)
-        with record_stages(footprint.watch_stage) as calling, stage("first_call"):
-            outputs = self._call(prepared)
-        if (peak := footprint.peak_bytes()) is not None:
-            own = (array for name, array in outputs.items() if not self._is_in_place(name, array))
-            found.peak_bytes = max(0, peak - sum(array.nbytes for array in own))
+        with footprint.watching():
+            with record_stages(footprint.watch_stage) as preparing, stage("prepare"):
+                prepared = prepare(given)
+            footprint.note_peak()
+            with record_stages(footprint.watch_stage) as calling, stage("first_call"):
+                outputs = self._call(prepared)
+        if footprint.peak_bytes is not None:
+            found.peak_bytes = max(0, footprint.peak_bytes - self._allocated_bytes(outputs))
         found.detail = str(prepared.detail)
         found.set_up = {name: preparing.pop(name, 0) + calling.pop(name, 0) for name in _SET_UP_STAGES}
         found.set_up |= {"prepare": sum(preparing.values()), "first_call": sum(calling.values())}
@@ -119,8 +126,17 @@ class Harness:
             found.loss = measure_loss(outputs["out"], unrounded.outputs["out"], unrounded.rows, scale, self.device)
         return prepared, len(calling) > 1
 
-    def _is_in_place(self, name: str, array: Any) -> bool:
-        return bool(self.device.xp.may_share_memory(array, getattr(self._buffers.tensors, name)))
+    def _measure_memory_again(self, prepared: Prepared, footprint: Footprint, found: Findings) -> None:
+        """On one more call, whose code is in memory by now."""
+        with footprint.watching():
+            outputs = self._call(prepared)
+        both_outputs = 2 * self._allocated_bytes(outputs)  # the first call's count as kept
+        found.peak_bytes = max(found.peak_bytes or 0, (footprint.peak_bytes or 0) - both_outputs)
+
+    def _allocated_bytes(self, outputs: Outputs) -> int:
+        """Of the outputs that are not in the harness's buffers."""
+        in_place = self.device.xp.may_share_memory
+        return sum(x.nbytes for name, x in outputs.items() if not in_place(x, getattr(self._buffers.tensors, name)))
 
     def _time(self, stopwatch: Stopwatch, schedule: Schedule, found: Findings) -> Timing:
         def sample() -> float:

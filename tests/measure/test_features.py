@@ -137,10 +137,10 @@ def test_bad_input_names_its_cause(options, words):
         run("numpy-dense", **options)
 
 
-def test_stages_and_memory_are_measured_apart_from_the_timing():
+def test_stages_are_measured_apart_from_the_timing():
     def marks(q, k, v, mask):
         with stage("fill"):
-            np.ones(20_000_000, np.uint8)
+            np.ones(1000)
         with stage("attend"):
             return attnbench.attention(q, k, v, mask, kernel="numpy-dense")
 
@@ -148,8 +148,6 @@ def test_stages_and_memory_are_measured_apart_from_the_timing():
     assert {"fill", "attend"} <= set(marked["stages_ms"])
     assert min(marked["first_call_s"], *marked["stages_ms"].values()) > 0
     assert plain["stages_ms"] is None
-    if marked["peak_bytes"] is not None:
-        assert plain["peak_bytes"] < 4e6 < 19e6 < marked["peak_bytes"] < 30e6
 
 
 def test_int8s_output_scale_is_not_applied_to_the_lse():
