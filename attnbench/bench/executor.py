@@ -139,6 +139,7 @@ class Executor:
             libraries=library_versions(kernel.libraries) or None,
             threads_used=kernel.threads_used(problem),
         )
+        announce("describing the device")  # the libraries that this loads do not count against the kernel's timeout
         device = DeviceFields() if why_unavailable(kernel.backend) else _describe_device(case, problem, kernel.backend)
         if fields["threads_used"] != problem.threads:
             _add_note(

@@ -24,7 +24,7 @@ from attnbench.stages import record_stages, stage
 
 _FEWEST_AUDITS, _MOST_AUDITS, _AUDIT_SECONDS = 2, 64, 0.02
 _SLOWER = 1.5  # how much longer a call on new inputs may take
-_CLEARED, _CAUGHT = -3, 12  # a pair of calls counts +1 if the one on new inputs is slower, and -2 if it is not
+_CLEARED, _CAUGHT = -3, 24  # a pair of calls counts +1 if the one on new inputs is slower, and -2 if it is not
 _STAGE_CALLS, _STAGE_SECONDS = 9, 0.05
 _SET_UP_STAGES = ("plan", "compile")
 

@@ -30,16 +30,21 @@ def kernels(*names):
     return [word for name in names for word in ("--kernel", f"k.py:{name}")]
 
 
-def test_each_failure_costs_one_row(folder):
+def test_each_failure_costs_one_row(folder, command, only_hangs_time_out):
     (folder / "rule.py").write_text("def keep(q, k): return k <= q\n")
     names = kernels("segfault", "killed", "hang", "raises", "zeros", "greedy", "logs")
-    done = attnbench(*QUICK, "--mask", "rule.py:keep:n=32", *names, "--timeout", "2", "--format", "json")
-    results = json.loads(done.stdout)
-    assert done.returncode == 1
+    status, out, _ = command(*QUICK, "--mask", "rule.py:keep:n=32", *names, "--timeout", "2", "--format", "json")
+    results = json.loads(out)
+    assert status == 1
     assert [r["status"] for r in results] == ["crashed", "crashed", "timeout", "crashed", "wrong", "skipped", "ok"]
     for result, words in zip(results, ["SIGSEGV", "memory", "2 s", "oops", "off by", "256. PiB"], strict=False):
         assert words in result["reason"]
     assert results[4]["gold_s"] == results[6]["gold_s"]  # one gold, though these ran in different processes
+
+
+def test_the_timeout_ends_a_hang():
+    (result,) = json.loads(attnbench(*SMALL, *kernels("hang"), "--timeout", "0.1", "--format", "json").stdout)
+    assert (result["status"], "after 0.1 s" in result["reason"]) == ("timeout", True)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
@@ -79,9 +84,8 @@ def test_repeated_options_make_a_grid_in_which_no_kernel_runs_twice(folder):
     rows = list(csv.DictReader((folder / "out/r.csv").read_text().splitlines()))
     assert [(row["d"], row["kernel_arg"]) for row in rows] == [(d, t) for d in "48" for t in ("", "tile=1", "tile=2")]
     assert (done.stdout.count("[red]a|b.mtx: 9 x 9, 2 entries"), done.stdout.count("tuned.py:Tuned tile=2")) == (2, 4)
-    if "True" not in (rows[0]["disturbed"], rows[1]["disturbed"]):
-        ratio = float(rows[0]["median_ms"]) / float(rows[1]["median_ms"])
-        assert float(rows[1]["speedup"]) == pytest.approx(ratio, 1e-4)
+    ratio = float(rows[0]["median_ms"]) / float(rows[1]["median_ms"])
+    assert float(rows[1]["speedup"]) == pytest.approx(ratio, 1e-4)
 
 
 def test_a_sweep_of_a_folder_needs_no_config(folder):

@@ -65,7 +65,7 @@ def test_each_users_kernel_has_a_process_and_gold_follows_the_inputs_that_it_got
         np.savez("x.npz", **dict(zip("qkv", np.random.default_rng(seed).standard_normal((3, 16, 4)), strict=True)))
 
     save(0)
-    case = Case(kernel=("k.py:logs", "k.py:slow"), inputs="x.npz", **QUICK)
+    case = Case(kernel=("k.py:logs", "k.py:hangs_at_five"), inputs="x.npz", **QUICK)
     with Runner() as runner:
         results = runner.results(case, runner.entries(case))
         first, _ = next(results)

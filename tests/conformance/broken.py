@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -91,6 +92,7 @@ def misbehaves(q, k, v, mask, scale):
     if k.shape[2] == 9:
         os.abort()
     if k.shape[2] == 2:
+        Path("pids").write_text(str(os.getpid()))
         time.sleep(600)
     if k.shape[2] == 5:
         raise IndexError("[red]five keys")

@@ -25,9 +25,9 @@ def test_a_failure_comes_with_its_row_and_a_command_that_repeats_it():
     assert check(*shlex.split(failure[2])[2:])[:2] == (1, "\n".join(["fp32: 1 failed", *failure, ""]))
 
 
-def test_a_crash_a_hang_and_an_exception_cost_one_case_each():
+def test_a_crash_a_hang_and_an_exception_cost_one_case_each(command, only_hangs_time_out):
     cases = [f"--case={name}" for name in ("length-9", "causal-?x?", "scale")]
-    status, out, _ = check("--kernel", f"{BROKEN}:misbehaves", "--dtype", "fp32", "--timeout", "12", *cases)
+    status, out, _ = command("check", "--kernel", f"{BROKEN}:misbehaves", "--dtype=fp32", "--mode=forward", *cases)
     assert (status, out.splitlines()[0]) == (1, "fp32: 1 passed, 3 failed")
     for words in ("SIGABRT", "timeout: still running", "IndexError: [red]five keys"):
         assert words in out

@@ -9,9 +9,8 @@ import pytest
 import threadpoolctl
 
 import attnbench
-from attnbench import disturbance
 from attnbench.devices.cpu import name_in_cpuinfo
-from attnbench.disturbance import Reading, lost_share, read_counters
+from attnbench.disturbance import Reading, lost_share
 from attnbench.measure import timer
 from attnbench.measure.machine import describe_cpu_code
 from tests.measure.plain import Plain, attend
@@ -52,17 +51,18 @@ def test_what_counts_as_a_disturbance(share, is_disturbed):
 def test_a_process_on_the_same_core_is_seen():
     code = """if True:
         import os, subprocess, sys, time
-        from attnbench.disturbance import lost_share, read_counters
+        from attnbench.disturbance import lost_share, read_counters, thread_ids
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         with subprocess.Popen([sys.executable, "-c", "print(flush=True)\\nwhile True: pass"], stdout=-1) as other:
             other.stdout.readline()
             before = read_counters()
             while time.process_time() < before.ran + 0.1: pass
-            print(lost_share(before, read_counters(), 1))
+            after = read_counters()
             other.kill()
+        assert after.threads.keys() == set(thread_ids())
+        print(lost_share(before, after, 1) * (after.wall - before.wall))
     """
-    assert float(subprocess.check_output([sys.executable, "-c", code])) > 0.3
-    assert read_counters().threads.keys() == set(disturbance.thread_ids())
+    assert float(subprocess.check_output([sys.executable, "-c", code])) > 0.05  # seconds; a fair share loses 0.1
 
 
 def results_with(monkeypatch, shares, **options):
@@ -88,7 +88,6 @@ def test_a_lasting_disturbance_keeps_the_time_and_loses_the_speed_up(monkeypatch
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS cannot hold threads to cores")
 def test_a_kernel_with_too_many_threads_is_timed_again_on_its_share_of_cores(monkeypatch):
     monkeypatch.setattr(timer, "used_more_than", lambda *_: True)
-    monkeypatch.setattr(timer, "lost_share", lambda *_: 0)
     allowed, cores = os.sched_getaffinity(0), []
 
     def in_a_thread(*arguments):

@@ -48,7 +48,7 @@ def test_a_thread_that_spins_is_noticed():
         from attnbench.disturbance import wait_until_idle
         before = wait_until_idle()
         threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha256", b"", b"", 2**31 - 1), daemon=True).start()
-        time.sleep(0.2)
+        while time.process_time() - time.thread_time() < 0.05: time.sleep(0.01)
         print(before, wait_until_idle(0.02))
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "False"]

@@ -1,10 +1,8 @@
 import base64
 import json
-import sys
 
 import pytest
 
-from attnbench.cli.app import main
 from attnbench.reports.measurements import measurements_of
 from attnbench.reports.summary import Choices, Summary
 from attnbench.results.record import completed
@@ -75,17 +73,3 @@ def saved(tmp_path):
         return path
 
     return save
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Runs attnbench here, and gives its exit status, stdout and stderr."""
-    monkeypatch.delenv("COLUMNS", raising=False)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["attnbench", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from attnbench.results.file import read_results
-from tests.bench.commands import MATRIX, attnbench
+from tests.bench.commands import MATRIX
 
 SWEEP = ["sweep", "c.yaml", "-o", "r.jsonl"]
 
@@ -17,16 +17,6 @@ def write(kernel, sizes, more=""):
 
 def masks():
     return [result["mask"] for result in read_results("r.jsonl")]
-
-
-def settle():
-    """As if nothing in the file had been disturbed: the tests may run on a busy machine."""
-    Path("r.jsonl").write_text(Path("r.jsonl").read_text().replace('"disturbed": true', '"disturbed": false'))
-
-
-def resumed(*words):
-    settle()
-    return attnbench(*words or SWEEP).stderr
 
 
 def lines_in(name):

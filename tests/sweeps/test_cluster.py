@@ -1,18 +1,17 @@
 """Clusters as users set them up, on the loopback address."""
 
 import os
-import signal
 import subprocess
 import sys
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
-import psutil
 import pytest
 
 from attnbench.results.file import read_results
-from tests.bench.commands import COMMAND, MATRIX, attnbench, wait_for
-from tests.sweeps.sweeps import SWEEP, lines_in, masks, resumed, write
+from tests.bench.commands import MATRIX, attnbench, wait_for
+from tests.sweeps.sweeps import SWEEP, lines_in, masks, write
 
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")
@@ -36,6 +35,13 @@ sys.modules["attnbench"] = None
 from distributed.cli.dask_scheduler import main
 main(["--host=127.0.0.1", "--port=0", "--dashboard-address=127.0.0.1:0", "--no-dashboard", "--scheduler-file=s.json"])
 """
+
+
+@pytest.fixture(autouse=True)
+def environment():
+    """Starting a dask worker sets thread limits and a malloc option in this process, for all later tests."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def sweep(address, kernel):
@@ -73,7 +79,7 @@ def test_the_scheduler_needs_no_attnbench():
 
 
 def test_a_cluster_that_loses_a_worker():
-    write("slow", range(4, 8))
+    write("kills_its_parent_once", range(4, 8))
     with (
         distributed.LocalCluster(n_workers=2, threads_per_worker=2, **LOCAL) as cluster,
         cluster.get_client() as client,
@@ -81,13 +87,9 @@ def test_a_cluster_that_loses_a_worker():
         pids = set(client.run(os.getpid).values())
         assert set(client.run(os.getenv, "MALLOC_TRIM_THRESHOLD_").values()) != {None}
         words = [*SWEEP, "--threads", "3", "--cluster", cluster.scheduler_address]
-        with subprocess.Popen([*COMMAND, *words]) as command:
-            wait_for(lambda: any(line.endswith(" 5") for line in lines_in("log")))
-            busy = psutil.Process(int(lines_in("log")[-1].split()[0])).ppid()
-            assert busy in pids
-            os.kill(busy, signal.SIGKILL)
-            assert command.wait(120) == 0
-        assert "0 added" in resumed(*words)
+        assert attnbench(*words).returncode == 0
+        assert int(Path("killed").read_text()) in pids
+        assert "0 added" in attnbench(*words).stderr
     assert sorted(masks()) == [f"m/{n}.mtx" for n in range(4, 8)]
     log = [line.split() for line in lines_in("log")]
     assert {(line[1], line[2]) for line in log} == {("3", "None")}
