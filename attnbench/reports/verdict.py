@@ -28,8 +28,8 @@ def estimate(processes: Sequence[Sequence[float]]) -> Estimate:
     """From the samples of each process. With too few processes, the spread within them has to stand in."""
     medians = np.sort([np.median(samples) for samples in processes])
     if len(medians) >= ENOUGH:
-        outer = (len(medians) - 1) // 4
-        low, high = medians[outer], medians[-1 - outer]
+        # Other work only adds time, so a slow process is more often a stray than a fast one is.
+        low, high = medians[(len(medians) - 1) // 8], medians[-1 - (len(medians) - 1) // 4]
     else:
         quartiles = np.array([np.quantile(samples, [0.25, 0.75]) for samples in processes])
         low, high = quartiles.min(), quartiles.max()

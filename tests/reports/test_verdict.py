@@ -60,3 +60,8 @@ def test_simulated_noise_between_processes_raises_no_alarm_and_hides_no_slowdown
 
     assert sum(verdict(side(1), side(1)) == "slower" for _ in range(300)) <= 1
     assert sum(verdict(side(1), side(1.3)) == "slower" for _ in range(300)) >= 297
+
+
+def test_five_processes_that_disagree_widely_seldom_raise_an_alarm():
+    pairs = np.random.default_rng(0).lognormal(0, 0.16, (1000, 2, 5, 1))
+    assert sum(verdict(old, new) == "slower" for old, new in pairs) <= 15
