@@ -46,7 +46,7 @@ class Golds(NamedTuple):
 
 class Reference(NamedTuple):
     given: Answer
-    altered: Answer  # Q is negated, so that scores which were kept from an earlier call are wrong
+    altered: Answer  # with other scores, so that whatever was kept from set-up or an earlier call is wrong
     probe: Answer | None  # other inputs, where the given ones cannot tell right from wrong
     unrounded: Gold | None  # sampled rows, for the loss of a narrow type
 
@@ -106,8 +106,10 @@ def _spot_rows(problem: Problem, gold: Gold) -> NDArray[Any]:
 
 
 def _altered(inputs: Inputs) -> Inputs:
+    """Halving keeps a bias of minus infinity. ALiBi's slopes stay, since a model never changes them."""
     q = inputs.arrays["q"]
-    return Inputs(inputs.arrays | {"q": negated(q, np.ones(q.shape[3], bool))}, inputs.scales)
+    halved = {name: x / x.dtype.type(2) for name, x in inputs.arrays.items() if name in ("bias", "edge_bias", "sinks")}
+    return Inputs(inputs.arrays | halved | {"q": negated(q, np.ones(q.shape[3], bool))}, inputs.scales)
 
 
 def _require_in_range(operation: Operation, gold: Gold) -> Gold:
