@@ -4,10 +4,11 @@ The count belongs to the whole process. So such calls take turns, or one would r
 """
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from types import ModuleType
 
 from threadpoolctl import ThreadpoolController
@@ -45,6 +46,16 @@ def torch_threads(torch: ModuleType, count: int) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
-@cache
+def loaded_libraries() -> ThreadpoolController:
+    return _search_libraries(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _search_libraries(modules: int) -> ThreadpoolController:
+    """It takes milliseconds, so it is repeated only after an import."""
+    return ThreadpoolController()
+
+
+@cache  # NumPy's is among the first to load, and a call must not pay for another search
 def _blas_libraries() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")  # the search takes milliseconds
+    return loaded_libraries().select(user_api="blas")

@@ -10,7 +10,7 @@ import numpy as np
 
 from attnbench.cores import usable_cores
 from attnbench.devices.cpu import processor_name
-from attnbench.measure.threads import loaded_libraries
+from attnbench.kernels.thread_counts import loaded_libraries
 from attnbench.results.record import MachineFields, digest_of
 from attnbench.source_files import library_version
 

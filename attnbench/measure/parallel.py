@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from attnbench.cores import usable_cores
-from attnbench.measure.threads import loaded_libraries
+from attnbench.kernels.thread_counts import loaded_libraries
 
 Job = TypeVar("Job")
 Answer = TypeVar("Answer")

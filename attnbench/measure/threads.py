@@ -1,26 +1,13 @@
 """Giving every kernel the same cores."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
-
-from threadpoolctl import ThreadpoolController
 
 from attnbench.affinity import allowed_cpus
 from attnbench.cores import THREAD_LIMIT
 from attnbench.disturbance import thread_ids
-
-
-@lru_cache(maxsize=1)
-def _libraries(modules: int) -> ThreadpoolController:
-    """The search takes milliseconds, so it is repeated only after an import."""
-    return ThreadpoolController()
-
-
-def loaded_libraries() -> ThreadpoolController:
-    return _libraries(len(sys.modules))
+from attnbench.kernels.thread_counts import loaded_libraries
 
 
 @contextmanager
