@@ -13,6 +13,8 @@ Natural = Annotated[int, Ge(0), Le(2**63 - 1)]
 Positive = Annotated[float, Gt(0)]
 Tuning = tuple[tuple[str, Any], ...]
 DISTRIBUTIONS = ("normal", "uniform")
+# Where a baseline lacks a type, an earlier one of these stands in. So with a baseline, types run in this order.
+BASELINE_TYPES = ("fp32", "fp64", "bf16", "fp16", "int8")
 NO_INPUTS_FILE = "no such file; the choices are normal, uniform or an .npz file"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from attnbench.errors import InputError, naming
-from attnbench.problem.case import DISTRIBUTIONS, OPTIONS, Case, Tuning
+from attnbench.problem.case import BASELINE_TYPES, DISTRIBUTIONS, OPTIONS, Case, Tuning
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -61,6 +61,8 @@ def parse_axes(options: Mapping[str, Any], flag: str = "--") -> dict[str, list[A
 def cases_of(options: Mapping[str, Any], sources: Mapping[str, Any] | None = None, flag: str = "--") -> list[Case]:
     """One case for each combination of the options' values. Those that differ only in type are next to each other."""
     axes = parse_axes(options, flag)
+    if "baseline" in axes and "dtype" in axes:
+        axes["dtype"].sort(key=BASELINE_TYPES.index)
     names = sorted(axes, key=lambda name: (name == "dtype", list(OPTIONS).index(name)))
     grid = product(*(axes[name] for name in names))
     return [make_case(dict(zip(names, values, strict=True)), sources) for values in grid]

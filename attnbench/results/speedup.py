@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any, NamedTuple
 
+from attnbench.problem.case import BASELINE_TYPES
 from attnbench.results.record import IDENTITY
 
 _OF_PROBLEM = tuple(name for name in IDENTITY if name not in ("dtype", "backend", "kernel", "kernel_arg", "cache"))
@@ -34,6 +36,10 @@ def usable_ms(result: Mapping[str, Any]) -> float | None:
     return result["median_ms"] if result["status"] == "ok" and not result["disturbed"] else None
 
 
+def speedup_over(baseline: Mapping[str, Any] | None, result: Mapping[str, Any]) -> float | None:
+    return baseline["median_ms"] / ms if baseline and (ms := usable_ms(result)) else None
+
+
 class Baselines:
     """The results that speed-ups are over. A baseline's name may stand for several kernels or tunings."""
 
@@ -47,19 +53,19 @@ class Baselines:
     def find(self, name: str | None, result: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """The baseline's fastest result on this problem, on the same backend and in the same type.
 
-        Where it did not run on that backend or in that type, the first in which it did stands in. There is none if
-        one of the candidates was disturbed, since that one may have been the fastest.
+        Where it did not run on that backend, the other stands in. Where it did not run in that type, an earlier one of
+        BASELINE_TYPES does. There is none if a candidate was disturbed, since that one may have been the fastest.
         """
         found = self._results.get((name, case_key(result)._replace(dtype="")), [])
-        for field in ("backend", "dtype"):
-            own = [other for other in found if other[field] == result[field]]
-            found = own or [other for other in found if other[field] == found[0][field]]
+        found = [other for other in found if other["backend"] == result["backend"]] or found
+        earlier = takewhile(lambda dtype: dtype != result["dtype"], BASELINE_TYPES)
+        by_type = ([other for other in found if other["dtype"] == dtype] for dtype in (result["dtype"], *earlier))
+        found = next(filter(None, by_type), [])
         passed = [other for other in found if other["status"] == "ok"]
         return min(passed, key=lambda other: other["median_ms"], default=None) if all(map(usable_ms, passed)) else None
 
     def speedup(self, name: str | None, result: Mapping[str, Any]) -> float | None:
-        baseline, ms = self.find(name, result), usable_ms(result)
-        return baseline["median_ms"] / ms if baseline and ms else None
+        return speedup_over(self.find(name, result), result)
 
     def next_speedup(self, result: Mapping[str, Any]) -> float | None:
         """Over the baseline that the result names, for results that come one at a time with the baseline's first."""

@@ -1,7 +1,8 @@
 """What `run` prints: the results of each problem, with its types side by side."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from attnbench.results.formatting import (
     cosine_loss,
@@ -17,13 +18,12 @@ from attnbench.results.formatting import (
 from attnbench.results.layout import Block, Cell, Table
 from attnbench.results.outcomes import mark_notes, time_mark
 from attnbench.results.record import Result
-from attnbench.results.speedup import Baselines, case_key, usable_ms
+from attnbench.results.speedup import Baselines, case_key, speedup_over, usable_ms
 
 # How it starts, as text or as Markdown, and so what `-o` may replace.
 SIGNATURE = rb"\A.*(\n  .*)*?:\s+\d+\s+x\s+\d+,\s+[\d,]+\s+entries,\s+[\d.]+%\s+sparse\n"
 SETUP_FIELDS = {"plan": "plan_s", "compile": "compile_s", "other": "prepare_s", "first call": "first_call_s"}
 LOSS_NOTE = "1-cos and L1 are the loss against unrounded inputs."
-_DEFAULT_BASELINE = "the slowest"
 _WAYS_TO_MEASURE = ("baseline", "check", "warmup", "iters", "budget", "repeats", "timeout")
 
 
@@ -62,9 +62,12 @@ class _OneProblem:
         for result in results:
             if result["kernel"] == result["baseline"]:
                 self._baselines.add(result["baseline"], result)
-        if timed := list(filter(usable_ms, results)):
-            of_first_type = (result for result in timed if result["dtype"] == timed[0]["dtype"])
-            self._baselines.add(_DEFAULT_BASELINE, max(of_first_type, key=lambda result: result["median_ms"]))
+        timed = list(filter(usable_ms, results))
+        of_first_type = (result for result in timed if result["dtype"] == timed[0]["dtype"])
+        self._slowest = max(of_first_type, key=lambda result: result["median_ms"], default=None)
+
+    def _baseline(self, result: Result) -> Mapping[str, Any] | None:
+        return self._baselines.find(result["baseline"], result) if result["baseline"] else self._slowest
 
     def blocks(self) -> list[Block]:
         stages = stages_table(["stages, ms"], (([self._full_name(result)], result) for result in self._ranked))
@@ -111,7 +114,7 @@ class _OneProblem:
             "±": lambda r: Cell("-" if r["spread"] is None else f"{r['spread'] / 2:.0%}", mark=time_mark(r)),
             "GFLOP/s": lambda r: format_number(r["gflops"]),
             "GB/s": lambda r: format_number(r["gbps"]),
-            "speed-up": lambda r: format_ratio(self._baselines.speedup(r["baseline"] or _DEFAULT_BASELINE, r)),
+            "speed-up": lambda r: format_ratio(speedup_over(self._baseline(r), r)),
             "error": lambda r: format_error(r["error"]),
         }
         if self._has_loss:
@@ -159,7 +162,7 @@ class _OneProblem:
     def _baseline_note(self, passed: list[Result]) -> str:
         used: dict[str, dict[str, None]] = {}
         for result in passed:
-            if baseline := self._baselines.find(result["baseline"] or _DEFAULT_BASELINE, result):
+            if baseline := self._baseline(result):
                 used.setdefault(self._full_name(dict(baseline)), {})[result["dtype"]] = None
         if not used:
             return "There is no speed-up, since the baseline has no undisturbed time."

@@ -15,7 +15,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from attnbench.errors import InputError, naming
 from attnbench.kernels.external.files import kernel_file
 from attnbench.masks.text import relative_to
-from attnbench.problem.case import DISTRIBUTIONS, OPTIONS, Case
+from attnbench.problem.case import BASELINE_TYPES, DISTRIBUTIONS, OPTIONS, Case
 from attnbench.problem.options import adapter, make_case, parse_option, suggestion
 from attnbench.sweeps.config_files import count_patterns, expand_inputs, expand_mask
 from attnbench.sweeps.config_nodes import at, items_of, mapping_of, read_nodes, text_of
@@ -82,7 +82,11 @@ def _in_order(cases: Iterable[Case]) -> list[Case]:
     groups: dict[Any, dict[Any, list[Case]]] = {}
     for case in cases:
         groups.setdefault(case.mask_key, {}).setdefault(case.gold_key, []).append(case)
-    return [case for golds in groups.values() for alike in golds.values() for case in alike]
+
+    def type_rank(alike: list[Case]) -> int:
+        return BASELINE_TYPES.index(alike[0].dtype) if any(case.baseline for case in alike) else 0
+
+    return [case for golds in groups.values() for alike in sorted(golds.values(), key=type_rank) for case in alike]
 
 
 def _grids(root: Node, replaced: set[str]) -> Iterator[_Grid]:
