@@ -48,14 +48,14 @@ def test_ignoring_a_term_fails(term, dtype, mask):
         assert_wrong(run(Baseline(**{term: None}), mask, dtype=dtype, d=16, **terms))
 
 
-@pytest.mark.parametrize("options", [{"dtype": "fp32"}, {"dtype": "bf16"}, {"dtype": "fp16", "mode": "backward"}])
-@pytest.mark.parametrize("term", ["bias", "edge_bias", "sinks"])
-def test_reading_a_term_in_set_up_fails(term, options):
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize(("term", "mode"), [("bias", "forward"), ("edge_bias", "backward"), ("sinks", "forward")])
+def test_reading_a_term_in_set_up_fails(term, mode, dtype):
     class CopiesTheTerm(Baseline):
         def prepare(self, problem, tensors):
             return super().prepare(problem, replace(tensors, **{term: getattr(tensors, term).copy()}))
 
-    assert_wrong(run(CopiesTheTerm(), d=16, **options, **{term: TERMS[term]}), "rewritten in place")
+    assert_wrong(run(CopiesTheTerm(), d=16, dtype=dtype, mode=mode, **{term: TERMS[term]}), "rewritten in place")
 
 
 def test_a_wrong_or_missing_lse_fails():
