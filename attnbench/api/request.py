@@ -119,6 +119,8 @@ class Request:
 
 
 def _finite(name: str, number: Any, positive: bool = False) -> float:
+    if getattr(number, "shape", None) == ():  # torch.compile turns `1 / np.sqrt(d)` into an array
+        number = number.item()
     if not isinstance(number, (float, Real)) or not (0 if positive else -np.inf) < float(number) < np.inf:
         raise InputError(f"{name} must be a {'positive and ' if positive else ''}finite number, not {number!r}")
     return float(number)

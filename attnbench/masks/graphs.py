@@ -9,8 +9,10 @@ from attnbench.masks.arrays import on_host
 from attnbench.masks.mask import Mask, checked_shape
 from attnbench.masks.patterns.bands import window
 from attnbench.masks.patterns.frame import Frame
+from attnbench.torch_compile import outside_graphs
 
 
+@outside_graphs
 def load_graph(edge_index: Any, nodes: int | None = None, undirected: bool = False, self_loops: bool = False) -> Mask:
     """The mask in which each edge's target attends to its source.
 

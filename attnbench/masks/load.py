@@ -16,8 +16,10 @@ from attnbench.masks.place import Place
 from attnbench.masks.text import names_file, path_and_size
 from attnbench.masks.user_rule import UserRule, from_rule
 from attnbench.stages import stage
+from attnbench.torch_compile import outside_graphs
 
 
+@outside_graphs
 def load_mask(
     source: Any,
     drop_zeros: bool = False,

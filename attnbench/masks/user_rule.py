@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
@@ -170,7 +171,21 @@ def _ways(is_mask_mod: bool, pairs: int) -> Iterator[Way]:
 
 def _on_arrays(function: Callable[..., Any], *indices: int | Unread) -> Evaluate:
     leading = [index if type(index) is Unread else np.int64(index) for index in indices]  # type: ignore[arg-type]
-    return lambda queries, keys: function(*leading, queries[:, None], keys[None, :])
+
+    def evaluate(queries: NDArray[np.int64], keys: NDArray[np.int64]) -> Any:
+        table = function(*leading, queries[:, None], keys[None, :])
+        if np.ndim(table) == 0 and len(queries) * len(keys) > 1 and _reads_pair(partial(function, *leading)):
+            raise ValueError("it gave one answer for a whole table of pairs: give its sums and norms an axis")
+        return table
+
+    return evaluate
+
+
+def _reads_pair(rule: Callable[[Any, Any], Any]) -> bool:
+    uses: list[bool] = []
+    with suppress(Exception):
+        rule(Unread(uses), Unread(uses))
+    return bool(uses)
 
 
 def _on_numbers(function: Callable[..., Any], *indices: int | Unread) -> Evaluate:
@@ -181,9 +196,17 @@ def _on_tensors(device: str, function: Callable[..., Any], *indices: int | Unrea
     """Under vmap, as in FlexAttention: a mask_mod is written for single indices, and may reduce or stack."""
     import torch
 
+    class Index(torch.Tensor):
+        def __hash__(self) -> int:
+            """A tensor's own hash is its identity, so it is never found in a set or a dict."""
+            return hash(self.item())
+
+    def of_pair(query: Any, key: Any) -> Any:
+        return function(*leading, query.as_subclass(Index), key.as_subclass(Index))
+
     tensor = partial(torch.as_tensor, device=device)
-    leading = [index.posing_as(tensor(0)) if type(index) is Unread else tensor(index) for index in indices]
-    table = torch.vmap(torch.vmap(lambda query, key: function(*leading, query, key), (None, 0)), (0, None))
+    leading = [x.posing_as(tensor(0)) if type(x) is Unread else tensor(x).as_subclass(Index) for x in indices]
+    table = torch.vmap(torch.vmap(of_pair, (None, 0)), (0, None))
     return lambda queries, keys: table(tensor(queries), tensor(keys)).cpu()
 
 

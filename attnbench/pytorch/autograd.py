@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.autograd.function import once_differentiable
 
 from attnbench.api.backward import Gradients
 from attnbench.api.forward import bind_forward
 from attnbench.errors import InputError
-from attnbench.pytorch.shortcut import plain_attention
+from attnbench.pytorch.shortcut import is_transformed, plain_attention
 from attnbench.pytorch.tensors import (
     Arguments,
     as_tensors,
@@ -20,6 +18,7 @@ from attnbench.pytorch.tensors import (
     tensor_backward,
     tensor_forward,
 )
+from attnbench.torch_compile import outside_graphs
 
 
 def shortcut(q: Tensor, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Tensor | None:
@@ -46,10 +45,16 @@ def autocast(x: Any) -> Any:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
+def require_untransformed() -> None:
+    if is_transformed():
+        raise InputError("attnbench does not run under torch.jit.trace, make_fx, torch.func or forward-mode autograd")
+
+
+@outside_graphs
 def eager_attention(arguments: Arguments) -> Any:
+    require_untransformed()
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
-    # A tensor with a forward-mode tangent goes to autograd too, which refuses it instead of dropping the tangent.
-    if (torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())) or forward_ad._current_level >= 0:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values()):
         out, lse = _Attention.apply(arguments, *tensors.values())
         return (out, lse) if arguments.get("return_lse") else out
     return tensor_forward(arguments)
@@ -73,13 +78,26 @@ class _Attention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
         needed = [name for name, needs in zip(ctx.names, ctx.needs_input_grad[1:], strict=True) if needs]
         arguments = ctx.settings | dict(zip(ctx.names, tensors, strict=True))
         found = input_gradients(tensor_backward, arguments, needed, grad, grad_lse, out, lse)
+        if torch.is_grad_enabled():  # as it is under create_graph=True
+            found = {name: _NoSecondDerivative.apply(x, grad, grad_lse, *tensors) for name, x in found.items()}
         return None, *map(found.get, ctx.names)
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Ties a gradient to all that it came from. With `once_differentiable`, most second derivatives would be zero."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise InputError("attnbench's attention has no second derivative")
 
 
 def input_gradients(

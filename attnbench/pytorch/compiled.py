@@ -17,7 +17,6 @@ from attnbench.pytorch.autograd import eager_attention, input_gradients
 from attnbench.pytorch.tensors import Arguments, tensor_backward, tensor_forward
 
 _masks: dict[str, Mask] = {}  # of compiled graphs, which may run at any time
-_between_graphs = torch.compiler.disable(eager_attention)
 
 
 def traced_attention(arguments: Arguments) -> Any:
@@ -32,7 +31,7 @@ def traced_attention(arguments: Arguments) -> Any:
         elif isinstance(x, Mask):
             settings[name] = {"digest": _register(x)}
         else:  # a list, a function or a kernel
-            return _between_graphs(arguments)
+            return eager_attention(arguments)
     return_lse = bool(arguments.get("return_lse"))
     settings["return_lse"] = return_lse or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values()))
     out, lse = _attention(list(tensors.values()), _encode(list(tensors), settings, return_lse))

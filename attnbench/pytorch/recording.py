@@ -14,7 +14,7 @@ from attnbench.api.arrays import unexpanded
 from attnbench.errors import InputError
 from attnbench.masks.arrays import on_host
 from attnbench.pytorch.additive import entries_that_count
-from attnbench.pytorch.redirect import Call, Redirect
+from attnbench.pytorch.redirect import Call, Redirect, pass_on
 from attnbench.pytorch.sdpa import translate
 from attnbench.pytorch.tensors import Arguments
 
@@ -47,8 +47,8 @@ class capture(Redirect):
         self.folder.mkdir(parents=True, exist_ok=True)
         return super().__enter__()
 
-    def attend(self, call: Call) -> Tensor:
-        out = self.pass_on(call)
+    def attend(self, call: Call, outer: list[Redirect]) -> Tensor:
+        out = pass_on(call, outer)
         if not torch.compiler.is_compiling():
             with self._lock, torch.no_grad():
                 self.skipped += not (len(self.files) < self.most_calls and out.numel() and self._write(call))

@@ -39,21 +39,24 @@ class Redirect:
             if not _open:
                 _rebind(_redirected, _pytorch_attention)
 
-    def attend(self, call: Call) -> Tensor:
+    def attend(self, call: Call, outer: list["Redirect"]) -> Tensor:
+        """`outer` holds the blocks around this one. It is a copy, since other threads may close them meanwhile."""
         raise NotImplementedError
 
-    def pass_on(self, call: Call) -> Tensor:
-        """To the block around this one, or else to PyTorch."""
-        if _open[0] is not self:
-            return _open[_open.index(self) - 1].attend(call)
-        if is_compiling() or not torch.overrides.has_torch_function(call[:4]):
-            return _in_pytorch(call)
-        # Subclasses of Tensor, such as CausalBias, recognise the function by comparing it with what its name holds.
-        setattr(torch.nn.functional, _NAME, _pytorch_attention)
-        try:
-            return _in_pytorch(call)
-        finally:
-            setattr(torch.nn.functional, _NAME, _redirected)
+
+def pass_on(call: Call, blocks: list[Redirect]) -> Tensor:
+    """To the innermost of these blocks, or else to PyTorch."""
+    if blocks:
+        return blocks[-1].attend(call, blocks[:-1])
+    if is_compiling() or not torch.overrides.has_torch_function(call[:4]):
+        return _in_pytorch(call)
+    # Subclasses of Tensor, such as CausalBias, recognise the function by comparing it with what its name holds.
+    setattr(torch.nn.functional, _NAME, _pytorch_attention)
+    try:
+        return _in_pytorch(call)
+    finally:
+        with _lock:
+            setattr(torch.nn.functional, _NAME, _redirected if _open else _pytorch_attention)
 
 
 def _redirected(
@@ -67,8 +70,7 @@ def _redirected(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    call = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    return _open[-1].attend(call) if _open else _in_pytorch(call)
+    return pass_on((query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa), _open[:])
 
 
 def _in_pytorch(call: Call) -> Tensor:
@@ -93,7 +95,7 @@ class use_attnbench(Redirect):
         self.taken = self.passed_on = 0
         self.reasons: set[str] = set()
 
-    def attend(self, call: Call) -> Tensor:
+    def attend(self, call: Call, outer: list[Redirect]) -> Tensor:
         try:
             out = scaled_dot_product_attention(*call)
         except InputError as refusal:
@@ -104,4 +106,4 @@ class use_attnbench(Redirect):
             if not is_compiling():
                 self.taken += 1
             return out
-        return self.pass_on(call)
+        return pass_on(call, outer)

@@ -9,8 +9,8 @@ from torch.compiler import is_compiling
 from attnbench.api.masks import broadcasts
 from attnbench.errors import InputError
 from attnbench.pytorch.additive import split_additive
-from attnbench.pytorch.autograd import autocast, tensor_attention
-from attnbench.pytorch.shortcut import are_plain, is_transformed, plain_attention
+from attnbench.pytorch.autograd import autocast, require_untransformed, tensor_attention
+from attnbench.pytorch.shortcut import are_plain, plain_attention
 from attnbench.pytorch.tensors import Arguments
 
 
@@ -53,8 +53,8 @@ def translate(
     is_exporting = is_compiling() and not torch.compiler.is_dynamo_compiling()  # with fake tensors
     if not (is_exporting or are_plain(query, key, value, attn_mask)):
         raise InputError("attnbench takes plain dense tensors, not nested or sparse ones or a subclass of Tensor")
-    if not is_compiling() and is_transformed():
-        raise InputError("attnbench does not run under torch.jit.trace, torch.func or forward-mode autograd")
+    if not is_compiling():
+        require_untransformed()
     if min(query.ndim, key.ndim, value.ndim) < 2 or not query.is_floating_point():
         raise InputError("query, key and value must be floats with at least two axes")
     leading, kv_heads = _leading_axes(query, key, value, enable_gqa)

@@ -22,6 +22,7 @@ from attnbench.pytorch.tensors import OnPytorchThreads, default_tensor_threads
 _DTYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _START = struct.Struct("5q")  # of the block of arguments: `spoiled`, and the addresses of q, k, v and the output
 _PLAIN = Tensor, torch.nn.Parameter
+_TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 
 Axes = tuple[int, ...]
 Causal = Literal["top left", "bottom right"] | None  # the corner that the triangle is aligned with
@@ -35,6 +36,9 @@ def are_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
 
 
 def is_transformed() -> bool:
+    """Whether something follows each tensor operation, and would miss ours."""
+    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+        return True
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 

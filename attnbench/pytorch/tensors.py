@@ -15,6 +15,7 @@ from attnbench.cores import default_threads
 from attnbench.errors import InputError
 from attnbench.kernels.cpu.pool import openmp_parallel
 from attnbench.kernels.torch_arrays import as_array, as_tensor, import_cupy
+from attnbench.torch_compile import outside_graphs
 
 Arguments = dict[str, Any]  # of `attention`, by name
 
@@ -80,10 +81,12 @@ def tensor_forward(arguments: Arguments, keep_layout: bool = True) -> Any:
         return as_tensors(bind_forward(request_for(arguments), keep_layout)())
 
 
+@outside_graphs
 def tensor_prepare(arguments: Arguments) -> Callable[[], Any]:
     with beside_pytorch(arguments):
         bound = bind_forward(request_for(arguments), keep_layout=True, once=False)
 
+    @outside_graphs
     def call() -> Any:
         with beside_pytorch(arguments):
             return as_tensors(bound())
@@ -91,6 +94,7 @@ def tensor_prepare(arguments: Arguments) -> Callable[[], Any]:
     return call
 
 
+@outside_graphs
 def tensor_backward(
     arguments: Arguments,
     grad: Tensor,

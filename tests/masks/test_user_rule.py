@@ -3,12 +3,14 @@
 import pickle
 import re
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from attnbench import load_mask
 from attnbench.errors import InputError
+from attnbench.masks import user_rule
 from attnbench.user_code import load_object
 
 QUERY, KEY = np.indices((7, 9))
@@ -49,6 +51,33 @@ def rules(tmp_path):
 )
 def test_a_function_however_it_is_written(rule):
     assert np.array_equal(pickle.loads(pickle.dumps(load_mask(rule, shape=(7, 9)))).to_dense(), BAND)
+
+
+POINTS = np.random.default_rng(0).random((9, 2))
+
+
+@pytest.mark.parametrize("with_pytorch", [False, True])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda h, q, k: k in {0, 5} or q == k,
+        lambda h, q, k: (q, k) in {(1, 2), (6, 0)},
+        lambda h, q, k: (k <= q) | (h % 3 in {2}),
+        lambda h, q, k: k <= q + {5: 2}.get(h, 0),
+        lambda h, q, k: k in np.array([3]) or q == k,
+        lambda h, q, k: np.linalg.norm(POINTS[q] - POINTS[k]) > 0.5,
+        lambda h, q, k: True if h == 5 else k <= q,
+    ],
+)
+def test_a_rule_written_for_one_pair_means_the_same_on_tables(rule, with_pytorch, monkeypatch):
+    if with_pytorch:
+        pytest.importorskip("torch")
+    else:
+        monkeypatch.setattr(user_rule, "sys", SimpleNamespace(modules={}))
+        monkeypatch.setattr(user_rule, "find_spec", lambda name: None)
+    keep = [[rule(5, q, k) for k in range(9)] for q in range(7)]
+    assert np.array_equal(load_mask(lambda q, k: rule(5, q, k), shape=(7, 9)).to_dense(), keep)
+    assert np.array_equal(load_mask(lambda b, h, q, k: rule(h, q, k), shape=(7, 9), head=5).to_dense(), keep)
 
 
 def test_a_rule_of_the_key_alone():

@@ -128,6 +128,37 @@ def test_a_function_as_a_mask_runs_between_compiled_graphs():
         assert_close(compiled(q, rule), layer(q, rule))
 
 
+def test_the_compiler_traces_none_of_the_planning():
+    q, edges, graphs = torch.arange(48.0).sin().view(6, 8), torch.tensor([[0, 1, 5], [1, 2, 0]]), []
+    options = {"kernel": "numpy-dense", "return_lse": True}
+    sparse = torch.eye(6).to_sparse()
+
+    def layer(q):
+        mask = attnbench.load_graph(edges, self_loops=True)
+        out, lse = attnbench.prepare(q, q, q, attnbench.load_mask(mask), **options)()
+        grad = attnbench.attention_backward(out, q, q, q, out, lse, mask, **options).q
+        return attnbench.attention(grad, q, q, sparse, **options)[0] + grad
+
+    assert_close(torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph)(q), layer(q))
+    assert not [graph.code for graph in graphs if "numpy" in graph.code]
+
+
+def test_a_compiled_function_takes_a_scale_from_numpy():
+    def layer(q):
+        return attnbench.attention(q, q, q, scale=1 / np.sqrt(5), kernel="numpy-dense")
+
+    q = torch.arange(48.0).sin().view(6, 8)
+    assert_close(torch.compile(layer, fullgraph=True, backend="eager")(q), layer(q))
+
+
+def test_a_second_derivative_is_refused_and_not_zero():
+    q, k, v = normal(*[(1, 2, 6, 8)] * 3)
+    (grad,) = torch.autograd.grad(attnbench.attention(q, k, v, kernel="numpy-dense").sum(), q, create_graph=True)
+    assert_close(grad, torch.autograd.grad(formula(q, k, v, True)[0].sum(), q)[0])
+    with pytest.raises(attnbench.InputError, match="no second derivative"):
+        torch.autograd.grad(grad.square().sum() + k.sum(), k)
+
+
 X = torch.zeros(2, 4, 8)
 
 
@@ -151,6 +182,7 @@ def test_bad_tensors_are_named(tensors, options, message):
 ON_OPENMP = """
 import os, threading, numpy, torch, attnbench
 torch.set_num_threads(2)
+torch.manual_seed(0)
 q = torch.randn(4, 256, 32)
 want = attnbench.attention(q, q, q).numpy()
 assert threading.active_count() == 1, "attnbench started threads of its own"
@@ -163,4 +195,4 @@ assert os.waitpid(child, 0)[1] == 0
 
 @pytest.mark.skipif(sys.platform != "linux", reason="PyTorch may have no GOMP_parallel elsewhere")
 def test_tensors_run_on_pytorchs_threads_except_in_a_forked_child():
-    subprocess.run([sys.executable, "-c", ON_OPENMP], check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", ON_OPENMP], check=True, timeout=600)

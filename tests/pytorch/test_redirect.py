@@ -1,9 +1,11 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
+from attnbench import InputError
 from attnbench.pytorch import use_attnbench
 
 Q, K, V = torch.arange(3 * 96.0).sin().view(3, 1, 2, 6, 8)
@@ -26,8 +28,9 @@ def test_every_name_of_the_function_is_rebound_and_restored():
         lambda: scaled_dot_product_attention(Q, K, V, dropout_p=0.5),
         lambda: scaled_dot_product_attention(Q[:, :, :2], K, V, causal_lower_right(2, 6)),
         lambda: torch.vmap(scaled_dot_product_attention)(Q, K, V),
+        lambda: make_fx(lambda q: scaled_dot_product_attention(q, K, V))(Q)(2 * Q),
     ],
-    ids=["dropout", "subclass", "vmap"],
+    ids=["dropout", "subclass", "vmap", "make_fx"],
 )
 def test_what_attnbench_cannot_do_goes_to_pytorch(call):
     torch.manual_seed(0)
@@ -36,6 +39,16 @@ def test_what_attnbench_cannot_do_goes_to_pytorch(call):
     with use_attnbench() as calls:
         assert torch.equal(call(), want)
     assert (calls.taken, calls.passed_on, len(calls.reasons)) == (0, 1, 1)
+
+
+def test_another_thread_may_close_the_block_during_a_call(monkeypatch):
+    def close_and_refuse(*call):
+        block.__exit__()
+        raise InputError("no")
+
+    want, block = scaled_dot_product_attention(Q, K, V), use_attnbench().__enter__()
+    monkeypatch.setattr("attnbench.pytorch.redirect.scaled_dot_product_attention", close_and_refuse)
+    assert torch.equal(scaled_dot_product_attention(Q, K, V), want)
 
 
 def test_a_wrong_call_gets_pytorchs_own_error():
