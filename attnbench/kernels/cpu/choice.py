@@ -24,6 +24,9 @@ _MIXING_GAIN = 1.05  # a mix has more stages to wait for, so it must promise thi
 _CLEAR_MIX = 0.7  # of the cost of either kernel alone: the mask then has both a dense part and a scattered one
 _SCATTERED_AMONG_NEAR = 1.2  # short windows are priced by the dense part's locality, but wait for the scattered keys
 _BACKWARD_CYCLES_A_BYTE = 0.008  # of dK and dV, to which each key adds; in the forward pass's cycles
+# Short windows cannot take two backward passes, as single rows do. They lose most by that where the keys' sums are
+# wider than the keys, or where rows are out of order.
+_ONE_PASS, _ONE_PASS_AT_WORST = 1.16, 1.35
 
 
 def choose_rows(mask: Mask, work: Work, height: int | None = None) -> Parts:
@@ -97,7 +100,10 @@ def _cost_of_rows(mask: Mask, work: Work, height: int) -> float:
         return _cost_when_full(mask, height, key, window)
     if is_grown(mask, height):  # then fetching a row costs as much as one more key would
         window += height * _row_costs(work, 1, locality_of(mask)).entry
-    return _sampled_cost(mask, height, key, window)
+    cost = _sampled_cost(mask, height, key, window)
+    if work.backward:
+        cost *= _ONE_PASS_AT_WORST if work.variant.stored_bytes < 4 or is_grown(mask, height) else _ONE_PASS
+    return cost
 
 
 def _cost_of_tiles(mask: Mask, work: Work, height: int) -> float:

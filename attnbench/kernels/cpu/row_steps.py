@@ -23,7 +23,7 @@ from attnbench.kernels.cpu.simd import (
     shuffle,
 )
 from attnbench.kernels.cpu.variant import Variant
-from attnbench.kernels.cpu.vectors import Part, across, row_chunks, sum_each
+from attnbench.kernels.cpu.vectors import Part, across, interleave, row_chunks, sum_each
 
 KEY_GROUP = 4  # keys that are scored at once
 
@@ -108,11 +108,6 @@ def pairs_keys(variant: Variant) -> bool:
     return variant.pack == 2 and variant.lanes > 1
 
 
-def _interleaved(a: Value, b: Value) -> Value:
-    """Words that each hold an element of `a` and the same one of `b`."""
-    return shuffle(a, b, [i // 2 + i % 2 * a.width for i in range(2 * a.width)]).view(I32)
-
-
 def softmax(variant: Variant, segment: Segment, top: Value) -> Value:
     """Turn a segment's scores into weights, in place. Returns each row's total."""
     width, lanes, total = variant.width, variant.lanes, Variable(constant(variant.real, 0, variant.width))
@@ -122,7 +117,7 @@ def softmax(variant: Variant, segment: Segment, top: Value) -> Value:
             weights = (weights.view(I32) & -0x10000).view(F32)  # the total of truncated weights cancels their bias
             halves = weights.view(I16)
             even, odd = ([2 * i + 1 for i in range(width) if i // lanes % 2 == key] for key in (0, 1))
-            segment.scores[at // 2] = _interleaved(shuffle(halves, halves, even), shuffle(halves, halves, odd))
+            segment.scores[at // 2] = interleave(shuffle(halves, halves, even), shuffle(halves, halves, odd)).view(I32)
         else:
             segment.scores[at] = weights
         total.value += weights
@@ -148,7 +143,7 @@ def accumulate_values(
             meanwhile(at + i, parts)
             rows.append(Pointer(v.address(segment.keys[at + i]), variant.stored))
         if in_pairs:
-            return [_interleaved(*(row.load(start, width, mask) for row in rows)) for start, mask in parts]
+            return [interleave(*(row.load(start, width, mask) for row in rows)).view(I32) for start, mask in parts]
         return [variant.load_reals(rows[0], part) for part in parts]
 
     for parts in row_chunks(v.channels, width, [size for size in (8, 4, 2, 1) if size <= most]):

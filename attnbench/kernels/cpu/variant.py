@@ -36,6 +36,7 @@ class Variant(Arithmetic):
     lse: bool = False
     # For the row kernel alone.
     blocked: bool = False
+    keeps_entries: bool = False  # backward: dS and P are left for a second pass over the keys
     d: int = 0  # 0 leaves the head sizes to run time
     dv: int = 0
 

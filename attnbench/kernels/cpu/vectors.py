@@ -106,6 +106,11 @@ def tanh(x: Value, degree: int) -> Value:
     return library_function("copysign", less_one / (less_one + 2), x)
 
 
+def interleave(a: Value, b: Value) -> Value:
+    """`a[0], b[0], a[1], b[1]` and so on."""
+    return shuffle(a, b, [i // 2 + i % 2 * a.width for i in range(2 * a.width)])
+
+
 def _exchange(a: Value, b: Value, distance: int) -> tuple[Value, Value]:
     """Swap the odd blocks of `a` with the even blocks of `b`; a block has `distance` lanes."""
     lanes, width = range(a.width), a.width

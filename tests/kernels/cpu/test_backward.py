@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnbench
-from attnbench.kernels.cpu.backward import grid, launch
+from attnbench.kernels.cpu.backward import grid, launch, program
 from attnbench.kernels.cpu.costs import heights
 from attnbench.kernels.cpu.kernels import AUTO, ROWS, TILE
 from attnbench.kernels.cpu.schedule import Parts
@@ -95,13 +95,32 @@ def test_tiles_and_rows_share_a_mask():
 @pytest.mark.parametrize("pattern", ["causal:n=65536", "dense:m=1,n=1000000", "dense:m=100000,n=8"])
 @pytest.mark.parametrize("threads", [2, 16, 64])
 def test_one_head_has_a_job_for_each_thread_in_little_memory(pattern, threads):
-    program = TILE.plan(replace(problem_of(pattern, threads=threads), d=64, dv=64), **ways("fp32")[1][1]).args[0]
-    assert program.threads == threads <= program.grid.cells
-    assert program.partial_bytes + program.copy_bytes + threads * program.scratch_size < 600e6
+    planned = TILE.plan(replace(problem_of(pattern, threads=threads), d=64, dv=64), **ways("fp32")[1][1]).args[0]
+    assert planned.threads == threads <= planned.grid.cells
+    assert planned.partial_bytes + planned.copy_bytes + threads * planned.scratch_size < 600e6
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-@pytest.mark.parametrize("limit", [(grid, "_LONGEST_JOB"), (launch, "_MOST_SCRATCH_SUMS"), (launch, "_MOST_WAVE_SUMS")])
+@pytest.mark.parametrize("channels", [(24, 40), (64, 208)])
+def test_scattered_rows_take_two_passes(monkeypatch, dtype, channels):
+    monkeypatch.setattr(program, "_CACHED_WAVE", 200_000)
+    problem = problem_of("random:m=300,n=500,density=0.02+global:count=1", dtype, batch=2, heads=4, kv_heads=2)
+    problem = replace(problem, d=channels[0], dv=channels[1])
+    padding = np.random.default_rng(0).random((2, problem.n)) < 0.3
+    for padded in (problem, replace(problem, key_padding=padding)):
+        assert "two passes" in check_twice(ROWS, padded, rows=1)
+
+
+@pytest.mark.parametrize("pattern", ["dense:n=3000", "dense:m=2,n=50000", "dense:m=50000,n=2"])
+def test_one_pass_serves_where_two_would_keep_too_much_or_leave_threads_idle(pattern):
+    assert ROWS.plan(problem_of(pattern), rows=1).args[0].entry_bytes == 0
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "limit",
+    [(grid, "_LONGEST_JOB"), (program, "_LONGEST_JOB"), (program, "_MOST_SCRATCH_SUMS"), (program, "_MOST_WAVE_SUMS")],
+)
 def test_a_large_problem_runs_in_rounds_or_waves(monkeypatch, limit, dtype):
     monkeypatch.setattr(*limit, 20_000)
     for far_apart in (launch.FAR_APART, 0):  # which decides whether fp32 is summed in place

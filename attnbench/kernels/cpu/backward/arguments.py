@@ -18,6 +18,7 @@ CALL = np.dtype(
         ("deltas", "i8"),  # if not 0, each row's `grad . out` is written here, shaped like `lse`
         ("partials", "i8"),  # for each head of a wave, `partial_count` rows of dQ
         ("copies", "i8"),  # if not 0, for each unit of a wave and each row part, the sums of n keys
+        ("entries", "i8"),  # if not 0, for each head of a wave, dS and P of each of `entry_count` entries
         *_integers("terms", "term_gradients"),  # each a TERMS record, or 0
         *_integers(*(f"{name}_{axis}" for name in TENSORS for axis in ("batch", "head", "row"))),
         ("in_place", "i8"),  # whether dK and dV are summed where they lie
@@ -33,6 +34,7 @@ CALL = np.dtype(
         *_integers("heads", "group", "m", "n", "d", "dv", "partial_count", "partial_size"),
         ("sums_size", "i8"),  # of one key's rows of dK and dV, if they are not summed in place
         ("sums_offset", "i8"),  # where the scratch memory holds those sums, if there are no copies
+        *_integers("entry_count", "key_offsets", "key_sources", "key_bounds"),  # of a second pass
     ]
 )
 
@@ -48,7 +50,7 @@ PLAN = np.dtype([("first", STAGE), ("second", STAGE), *_integers("split_rows", "
 TASK = np.dtype(
     _integers("item", "head")  # in the batch
     + _integers("first", "end")  # of the stage's items
-    + _integers("q", "k", "v", "out", "grad", "grad_q", "lse", "deltas", "padding", "partials")
+    + _integers("q", "k", "v", "out", "grad", "grad_q", "lse", "deltas", "padding", "partials", "entries")
     + _integers("k_sums", "k_sums_row", "v_sums", "v_sums_row")
 )
 

@@ -62,7 +62,7 @@ def gradient_job(variant: Any, address: int, job: int, scratch: int) -> None:
             task.k_sums = scratch + args.sums_offset - first * args.sums_size
         task.v_sums = task.k_sums + args.partial_size
         task.k_sums_row = task.v_sums_row = args.sums_size
-    if args.round == 0:
+    if args.round == 0 and not args.entries:
         clear_rows(variant, task.k_sums + first * task.k_sums_row, task.k_sums_row, end - first, args.d)
         clear_rows(variant, task.v_sums + first * task.v_sums_row, task.v_sums_row, end - first, args.dv)
 
@@ -79,6 +79,7 @@ def gradient_job(variant: Any, address: int, job: int, scratch: int) -> None:
         by_row = (item * args.heads + head) * args.m * variant.real_bytes
         task.lse, task.deltas = args.lse + by_row, args.deltas + by_row
         task.partials = _partials(args, unit, member)
+        task.entries = args.entries + (unit * args.group + member) * args.entry_count * 2 * variant.real_bytes
         plan = _plan_address(args, item, head)
         for stage in (plan, plan + _STAGE_SIZE):
             if stage_at(stage).job:
@@ -86,7 +87,7 @@ def gradient_job(variant: Any, address: int, job: int, scratch: int) -> None:
                 task.first, task.end = bounds[part], bounds[part + 1]
                 call_job(stage_at(stage).job, address, stage, scratch)
 
-    if not (args.in_place or args.copies):
+    if not (args.in_place or args.copies or args.entries):
         _write_key_gradients(variant, args, item, kv_head, first, end, task.k_sums, 1)
 
 
