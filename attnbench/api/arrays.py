@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from attnbench.errors import InputError
-from attnbench.memory import aligned_empty
+from attnbench.spare_memory import reused_empty
 
 _WORTH_ALIGNING = 1 << 14  # elements; aligning a smaller output costs more than it saves
 
@@ -41,7 +41,7 @@ def unexpanded(x: Any) -> Any:
 
 def _empty(library: ModuleType, shape: tuple[int, ...], dtype: Any) -> Any:
     if library is np and math.prod(shape) > _WORTH_ALIGNING:
-        return aligned_empty(shape, dtype)
+        return reused_empty(shape, dtype)
     return library.empty(shape, dtype)
 
 

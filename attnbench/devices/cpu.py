@@ -18,6 +18,7 @@ from attnbench.cores import usable_cores
 from attnbench.devices.device import Collector, Device, Outputs, Stopwatch
 from attnbench.kernels.protocol import Backend, Prepared
 from attnbench.memory import require_memory
+from attnbench.spare_memory import release_spare_memory
 
 _ASSUMED_CACHE = 128 << 20  # where the system does not publish its caches
 _C_LIBRARY = ctypes.CDLL(None)
@@ -41,6 +42,7 @@ class CpuDevice(Device):
         require_memory(size, what)
 
     def restart_memory_peak(self) -> int | None:
+        release_spare_memory()
         if trim := getattr(_C_LIBRARY, "malloc_trim", None):  # or a kernel could reuse freed memory unseen
             trim(0)
         try:

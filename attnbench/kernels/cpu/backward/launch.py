@@ -23,9 +23,10 @@ from attnbench.kernels.cpu.terms import term_fields
 from attnbench.kernels.cpu.variant import variant_of
 from attnbench.kernels.protocol import Plan, Prepared
 from attnbench.masks.mask import Mask
-from attnbench.memory import aligned_empty, require_memory
+from attnbench.memory import require_memory
 from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
+from attnbench.spare_memory import reused_empty
 from attnbench.stages import stage
 
 _pack_tensors = struct.Struct(f"{(CALL.names or ()).index('scale')}qdd").pack_into
@@ -54,7 +55,7 @@ def _bind(program: Program, problem: Problem, tensors: Tensors) -> Prepared:
     in_place = _sums_in_place(program, problem, tensors)
     sizes = program.partial_bytes, 0 if in_place else program.copy_bytes, program.entry_bytes
     require_memory(sum(sizes), "joining the pieces of gradients")
-    buffers = [aligned_empty((size,), np.uint8) if size else None for size in sizes]
+    buffers = [reused_empty((size,), np.uint8) if size else None for size in sizes]
     summed = [getattr(tensors, f"grad_{term}") for term in summed_by_entry(problem)]
     deltas = np.empty_like(tensors.lse) if len(problem.term_gradients) > len(summed) else None
     records = term_fields(problem, tensors), gradient_fields(problem, tensors)
