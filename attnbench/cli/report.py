@@ -151,7 +151,7 @@ def _save_figures(plots: list["Plot"], folder: Path, suffix: str) -> None:
     from attnbench.reports.figures.canvas import SIGNATURE
 
     if not plots:
-        raise InputError("there is nothing to draw: no result is ok and undisturbed")
+        raise InputError("there is nothing to draw: no result with work to do is ok and undisturbed")
     paths = [folder / f"{plot.name}.{suffix}" for plot in plots]
     for path in paths:
         check_output(path, SIGNATURE)

@@ -38,7 +38,7 @@ class Contest:
     def __init__(self, name: str, measurements: list[Measurement]) -> None:
         self.name = name  # empty if it is the only one
         by_kernel = grouped((one for one in measurements if one.kernel), lambda one: one.kernel)
-        timed = grouped((one for one in measurements if one.ms), lambda one: one.case)
+        timed = grouped((one for one in measurements if one.ms and one.result["pairs"] != 0), lambda one: one.case)
         kernels = {one.kernel for own in timed.values() for one in own}  # one with no time at all is not waited for
         self.shared_cases = {case for case, own in timed.items() if len(own) == len(kernels)}
 

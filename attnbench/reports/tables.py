@@ -27,6 +27,7 @@ class Metric(NamedTuple):
     text: Callable[[float | None], str] = format_number
     best: Callable[[list[float]], float] = min
     from_time: bool = True  # so noise and disturbance bear on it
+    floor: float = 0  # what a smaller value counts as in a geometric mean, which cannot take a zero
 
 
 def _format_calls(calls: float | None) -> str:
@@ -38,7 +39,11 @@ METRICS = {
     "gflops": Metric("Useful GFLOP/s", "gflops", lambda _, one: one.result["gflops"], best=max),
     "speedup": Metric("Speed-up over {baseline}", "speedup", Summary.speedup, format_ratio, max),
     "memory": Metric(
-        "Peak memory in MB, beyond Q, K, V and the output", "peak_mb", lambda _, one: one.peak_mb, from_time=False
+        "Peak memory in MB, beyond Q, K, V and the output",
+        "peak_mb",
+        lambda _, one: one.peak_mb,
+        from_time=False,
+        floor=0.1,
     ),
     "setup": Metric("Set-up time in ms", "setup_ms", lambda _, one: one.setup_ms, from_time=False),
     "break-even": Metric(
@@ -121,13 +126,16 @@ def _metric_table(summary: Summary, name: str, means: bool = True) -> Table:
     def value(one: Measurement) -> float | None:
         return metric.value(summary, one) if one.status == "ok" else None
 
+    def floored(one: Measurement) -> float | None:
+        return None if (known := value(one)) is None else max(known, metric.floor)
+
     values = {case: {kernel: value(one) for kernel, one in own.items()} for case, own in summary.by_case.items()}
     rows = [row(summary.labels[case], values[case], own) for case, own in summary.by_case.items() if any(own)]
     if means and name != "break-even":
         for contest in summary.contests:
             if len(contest.shared_cases) > 1:
                 label = " ".join(filter(None, (contest.name, f"geometric mean of {len(contest.shared_cases):,}")))
-                rows.append(row(label, {k: contest.mean(own, value) for k, own in contest.by_kernel.items()}, {}))
+                rows.append(row(label, {k: contest.mean(own, floored) for k, own in contest.by_kernel.items()}, {}))
     if all(value is None for own in values.values() for value in own.values()):
         rows = []
     titles = ["case"]

@@ -103,3 +103,10 @@ def test_the_profile_counts_the_cases_within_each_factor(canvas_of, result):
 def test_stages_are_stacked(canvas_of, result):
     bars = stacked_stages(canvas_of([result(stages_ms={"scores": 1, "softmax": 3})])).figure.axes[0].patches
     assert [(bar.get_x(), bar.get_width()) for bar in bars] == [(0, 25), (25, 75)]
+
+
+def test_a_case_with_no_work_is_in_no_figure_or_mean(command, saved, result, tmp_path):
+    idle = [result("idle", kernel, 9, pairs=0, gflops=0.0) for kernel in "xy"]
+    results = saved([*idle, *(result(mask, kernel) for mask in "ab" for kernel in "xy")])
+    assert "geometric mean of 2" in command("report", results, "--show", "gflops", "--figures", tmp_path / "out")[1]
+    assert "nothing to draw" in command("report", saved(idle), "--figures", tmp_path / "out")[2]

@@ -217,3 +217,8 @@ def test_bad_input_loses_nothing(command, saved, race, result, tmp_path):
         status, out, errors = command("report", *arguments)
         assert (status, out, words in errors) == (2, "", True), errors
     assert path.read_bytes() == before
+
+
+def test_no_memory_counts_in_a_kernels_mean(command, saved, result):
+    results = [result("a", peak_bytes=0), result("b", peak_bytes=40e6)]
+    assert command("report", saved(results), "--show", "memory")[1].split("geometric mean of 2")[1].split() == ["2.00"]

@@ -11,9 +11,9 @@ from attnbench.reports.summary import Summary
 
 def draw_figures(summary: Summary, known_peaks: list[Peaks], columns: int = 2) -> list[Plot]:
     """Each figure that these results give something to show."""
-    if not summary.timed:
-        return []
     canvas = Canvas(summary, columns)
+    if not canvas.timed:
+        return []
     with house_style():
         plots = [
             speedups(canvas),

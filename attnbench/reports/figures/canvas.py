@@ -85,7 +85,7 @@ class Canvas:
         self.summary, self.columns, self.inches = summary, columns, _INCHES[columns]
         with_time = {one.kernel for one in summary.timed}
         self.kernels = [kernel for kernel in summary.kernels if kernel in with_time][:_MOST_KERNELS]
-        self.timed = [one for one in summary.timed if one.kernel in self.kernels and one.result["gbps"]]
+        self.timed = [one for one in summary.timed if one.kernel in self.kernels and one.result["gflops"]]
         self.label_width = 24 if columns == 1 else 40
         self.labels = Labels(self.timed, self.label_width, without=PANEL_OPTIONS)
         self.kernel_names = _kernel_names(self.kernels)

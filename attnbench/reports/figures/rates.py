@@ -59,12 +59,10 @@ def speed_against(canvas: Canvas, quantity: Quantity) -> Plot | None:
     return Plot(quantity.name, caption + _draw(canvas, sheet, points, quantity.label, []), sheet.figure)
 
 
-def roofline(canvas: Canvas, known: list[Peaks]) -> Plot | None:
+def roofline(canvas: Canvas, known: list[Peaks]) -> Plot:
     def intensity(one: Measurement) -> float:
         return one.result["gflops"] / one.result["gbps"]
 
-    if not canvas.timed:
-        return None
     sheet = _sheet(canvas, canvas.panels(canvas.timed, also=lambda one: one.result["device"] or ""))
     points = [_points(own, intensity, {}) for _, own in sheet.panels]
     places, heights = [point.x for own in points for point in own], []
