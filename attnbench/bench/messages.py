@@ -72,7 +72,8 @@ def as_failure(error: Exception) -> Exception:
     """Bad input as it is; all else as a crash, with the last line on its way that is neither a library's nor ours."""
     if isinstance(error, MemoryError):
         return TooLargeError(f"memory ran out while {last_step().text}")
-    if isinstance(error, InputError | OSError | WorkerError):
+    is_kernels_own = last_step().limited and last_step().text != "loading"
+    if isinstance(error, InputError | WorkerError) or (isinstance(error, OSError) and not is_kernels_own):
         return error
     ours = str(Path(__file__).parents[1])
     frames = traceback.extract_tb(error.__traceback__)

@@ -71,7 +71,10 @@ class Harness:
 
         def prepare(answer: Answer) -> Prepared:
             announce("preparing", limited=True)
-            return kernel.prepare(problem, self._buffers.scaled(answer.inputs.scales), **(tuning or {}))
+            prepared = kernel.prepare(problem, self._buffers.scaled(answer.inputs.scales), **(tuning or {}))
+            if not hasattr(prepared, "call"):
+                raise WrongError(f"its set-up returned {type(prepared).__name__}, not attnbench.Prepared(call)")
+            return prepared
 
         try:
             footprint = Footprint(self.device)

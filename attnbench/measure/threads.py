@@ -15,6 +15,8 @@ def limited_to(threads: int) -> Iterator[None]:
     """Hold libraries and `attention` to this many threads, and afterwards undo what a kernel set for itself."""
     with ExitStack() as undo:
         undo.enter_context(loaded_libraries().limit(limits=threads))
+        with suppress(FileNotFoundError):  # the current folder may have been deleted
+            undo.callback(os.chdir, os.getcwd())
         if hasattr(os, "sched_getaffinity"):  # under OMP_PROC_BIND, loading OpenMP pins this thread to one core
             undo.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
             os.sched_setaffinity(0, allowed_cpus())

@@ -95,6 +95,22 @@ def test_a_fault_of_the_harness_is_not_blamed_on_the_kernel(monkeypatch):
     assert ours["reason"].startswith("attnbench itself, not the kernel, failed while checking: ZeroDivisionError")
 
 
+def test_a_kernel_that_changes_folder_hides_no_file():
+    Path("moves.py").write_text("import os\nfrom k import good as attention\nos.chdir('..')")
+    assert [result["status"] for result in attnbench.run(kernel=["moves.py", "k.py:good"], **QUICK)] == ["ok", "ok"]
+
+
+def test_a_kernels_own_mistakes_are_named():
+    Path("mine.py").write_text(
+        "import attnbench\nclass Missing(OSError): pass\ndef attention(q, k, v, mask): raise Missing('weights')\n"
+        "class Bare(attnbench.Kernel):\n    def prepare(self, problem, tensors): return lambda: None"
+    )
+    assert [result["reason"] for result in attnbench.run(kernel=["mine.py", "mine.py:Bare"], **QUICK)] == [
+        "Missing: weights (mine.py, line 3)",
+        "its set-up returned function, not attnbench.Prepared(call)",
+    ]
+
+
 @pytest.mark.parametrize("name", ["run.json", "sweep.jsonl"])
 def test_released_results_open_whole_and_match_todays(name):
     path = Path(__file__).parents[1] / "results/schema-1" / name
