@@ -46,9 +46,9 @@ def axes_of(options: Mapping[str, Any]) -> dict[str, list[Any]]:
     """Each option's values. A key of --kernel-arg that is repeated makes a grid, like any other option."""
     from attnbench.problem.options import parse_axes
 
-    for name in ("kernel", "dtype", "mode", "d"):
+    for name in ("kernel", "dtype", "mode", "layout", "d", "dv", "batch", "heads", "kv_heads", "threads", "seed"):
         for text in options.get(name) or ():
-            _refuse_commas(f"--{name}", text)
+            refuse_commas(f"--{name.replace('_', '-')}", text)
     axes = parse_axes({**options, "kernel_arg": None})
     return axes | {"kernel_arg": _tunings(options["kernel_arg"])} if options.get("kernel_arg") else axes
 
@@ -63,7 +63,7 @@ def _tunings(texts: list[str]) -> list[Tuning]:
     return list(product(*(values[key] for key in sorted(values))))
 
 
-def _refuse_commas(flag: str, text: str) -> None:
+def refuse_commas(flag: str, text: str) -> None:
     """Unless they are in the name of a file."""
     if "," in text and not (os.path.exists(text) or os.path.exists(text.rpartition(":")[0])):
         repeated = " ".join(f"{flag} {part.strip()}" for part in text.split(",") if part.strip())

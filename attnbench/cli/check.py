@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from attnbench.cli.case_options import refuse_commas
 from attnbench.cli.display import terminal
 from attnbench.errors import InputError, naming
 from attnbench.printable import printable
@@ -66,6 +67,8 @@ def check(
     passes: list[Any] = [
         (type_name, one) for one in modes for type_name in dtypes if (type_name, one) != ("int8", "backward")
     ]
+    if not passes:
+        raise InputError("--mode backward needs a float type: int8 has no backward pass")
     with Runner() as runner:
         for type_name, pass_name in passes:
             options = Case(
@@ -96,6 +99,7 @@ def _chosen(option: str, patterns: list[str] | None, names: list[str]) -> list[s
     from attnbench.problem.options import suggestion
 
     for pattern in patterns or ():
+        refuse_commas(option, pattern)
         if not any(fnmatchcase(name, pattern) for name in names):
             raise InputError(f"{option} {pattern} matches nothing; {suggestion(pattern, names)}")
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns or "*")]

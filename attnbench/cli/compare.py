@@ -80,10 +80,11 @@ def compare(
 
 def _of_files(old: list[str], new: list[str], threshold: float, relative_to: str | None) -> "Comparison":
     from attnbench.kernels.external.files import kernel_file
+    from attnbench.kernels.registry import is_built_in
     from attnbench.reports.comparison import compare_measurements
     from attnbench.reports.measurements import measurements_of, read_files
 
-    if any(map(kernel_file, old + new)):
+    if any(kernel_file(name) or (is_built_in(name) and not Path(name).exists()) for name in old + new):
         raise InputError("to time two kernels in turns, add --mask MASK or --config FILE")
     before, after = (measurements_of(read_files(map(Path, side))) for side in (old, new))
     return compare_measurements(before, after, threshold, relative_to)
@@ -96,6 +97,8 @@ def _in_turns(
     from attnbench.reports.comparison import compare_turns, judge_rounds
     from attnbench.sweeps.config import load_cases
 
+    if "all" in (old, new):
+        raise InputError("compare takes one kernel a side, not all")
     cases = load_cases(config, axes_of(options | {"kernel": [old, new]}) | {"baseline": [None]})
     with showing_progress():
         matches = time_in_turns(cases, old, new, rounds, lambda one: judge_rounds(one.ratios, threshold) != "too noisy")

@@ -15,6 +15,7 @@ from attnbench.cli.display import say, showing_progress
 from attnbench.errors import InputError
 from attnbench.printable import printable
 from attnbench.problem.case import OPTIONS, Case
+from attnbench.results.formatting import counted
 
 _SKIPS = {"empty": "skipped as empty", "input": "unreadable or invalid", "memory": "too large"}
 
@@ -38,6 +39,7 @@ def sweep(
     repeated makes a grid, and --mask may be a folder or a glob.
     """
     from attnbench.sweeps.config import config_schema, load_cases, shipped_configs
+    from attnbench.sweeps.config_files import MASK_FILE
     from attnbench.sweeps.sweep import shard_of, vet_names
 
     if schema:
@@ -45,8 +47,8 @@ def sweep(
         return
     if config is None and not (options["mask"] or options["head_mask"] or options["inputs"]):
         raise InputError(f"name --mask FOLDER, a YAML file, or a shipped config: {', '.join(shipped_configs())}")
-    if config and Path(config).is_dir() and config not in shipped_configs():
-        raise InputError(f"{config} is a folder: write --mask {config} for the masks in it")
+    if config and config not in shipped_configs() and (Path(config).is_dir() or MASK_FILE.search(config)):
+        raise InputError(f"{config} is not a config: write --mask {config} for masks, and put quotes around a glob")
     cases = load_cases(config, axes_of(options))
     cases = cases if shard is None else shard_of(cases, shard)
     if dry_run:
@@ -54,7 +56,7 @@ def sweep(
             vet_names(cases)
         for case in cases:
             print(printable(_as_flags(case)))
-        say(f"{len(cases)} cases")
+        say(counted(len(cases), "case"))
         return
     if output is None or output.suffix.lower() != ".jsonl":
         raise InputError("a sweep needs -o FILE.jsonl for its results; `attnbench report` makes other formats from it")
@@ -98,7 +100,7 @@ def _run(cases: Sequence[Case], output: Path, cluster: str | None) -> int:
                     subject = ", ".join(filter(None, (result["mask"], result["dtype"], result["kernel"])))
                     say(f"{subject} {result['status']}: {result['reason']}")
     counts = tally(_SKIPS.get(result["cause"], outcome(result)) for result in outcomes.values())
-    say(f"{len(cases)} cases, {len(outcomes)} results: {counts or 'none'}.")
+    say(f"{counted(len(cases), 'case')}, {counted(len(outcomes), 'result')}: {counts or 'none'}.")
     say(f"{added} added to {output}, and {len(outcomes) - added} were there already.")
     if any(result["disturbed"] for result in outcomes.values()):
         say("Other work kept some kernels off their cores. Run this command again to time those afresh.")

@@ -93,8 +93,10 @@ def _tuning(value: Any) -> Tuning:
         pairs = [text.split("=", 1) for item in as_list(value) for text in re.split(r",(?=\w+=)", str(item))]
     found: dict[str, Any] = {}
     for pair in pairs:
-        if len(pair) != 2 or not str(pair[0]).isidentifier():
-            raise InputError(f"should be KEY=VALUE, such as tile=64, not {'='.join(map(str, pair))!r}")
+        if len(pair) != 2:
+            raise InputError(f"should be KEY=VALUE, such as tile=64, not {pair[0]!r}")
+        if not str(pair[0]).isidentifier():
+            raise InputError(f"a key holds only letters, digits and underscores, as block_size does, not {pair[0]!r}")
         if pair[0] in found:
             raise InputError(f"gives {pair[0]} twice")
         found[pair[0]] = _literal(pair[1]) if isinstance(pair[1], str) else pair[1]

@@ -117,6 +117,8 @@ def read_files(paths: Iterable[Path]) -> list[Result]:
     results = []
     found = (file for path in paths for file in (sorted(path.glob("*.jsonl")) if path.is_dir() else ()) or [path])
     for path in {file.resolve(): file for file in found}.values():
+        if path.is_dir():
+            raise InputError(f"the folder {path} holds no .jsonl file")
         if not (own := list(read_results(path))):
             raise InputError(f"{path} holds no results")
         for number, result in enumerate(own, 1):

@@ -17,7 +17,7 @@ from attnbench.masks.text import names_file
 from attnbench.problem.case import DISTRIBUTIONS, NO_INPUTS_FILE
 
 # What a folder is searched for. A plain .txt or .csv in one is more often a list or a README than a graph.
-_MASK_FILE = re.compile(r"(?i)\.((s?mtx|el|edges)(\.(gz|bz2|xz))?|t(ar|xt)\.gz|zip|np[yz])$")
+MASK_FILE = re.compile(r"(?i)\.((s?mtx|el|edges)(\.(gz|bz2|xz))?|t(ar|xt)\.gz|zip|np[yz])$")
 _INPUTS_FILE = re.compile(r"(?i)\.npz$")
 _LIST = re.compile(r"(?<==)\[([^\[\]]*)\]")
 
@@ -29,7 +29,7 @@ def count_patterns(text: str) -> int:
 
 def expand_mask(text: str, folder: Path) -> list[str]:
     if names_file(text, folder):
-        return _files(text, folder, "mask", _MASK_FILE)
+        return _files(text, folder, "mask", MASK_FILE)
     parts = [part.split(",") if index % 2 else [part] for index, part in enumerate(_LIST.split(text))]
     patterns = ["".join(piece.strip() for piece in choice) for choice in product(*parts)]
     for pattern in patterns:

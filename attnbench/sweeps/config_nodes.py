@@ -31,6 +31,8 @@ def read_nodes(path: Path) -> Node:
         raise InputError(f"{path}: an alias holds itself, or the lists and mappings nest too deeply") from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
+        if "another document" in str(error.problem):
+            raise InputError(f"{path} holds several YAML documents; list them under `grids` in one") from None
         hint = "; put quotes around a value that holds *, &, [, { or ': '" if "\\t" not in str(error.problem) else ""
         raise InputError(f"{path}, line {mark.line + 1 if mark else 1}: not YAML: {error.problem}{hint}") from None
     except yaml.YAMLError:

@@ -45,3 +45,24 @@ def test_windows_is_told_to_use_wsl():
     windows = "import sys; sys.platform = 'win32'; sys.modules.update(fcntl=None, resource=None)"
     done = python(f"{windows}; import attnbench.__main__")
     assert (done.returncode, "WSL" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("sweep --mask a.mtx b.mtx", "put quotes around a glob"),
+        ("sweep two.yaml", "several YAML documents"),
+        ("run dense:n=2 --kv-heads 1,2", "write --kv-heads 1 --kv-heads 2"),
+        ("run dense:n=2 --kernel-arg block-size=4", "letters, digits and underscores"),
+        ("check --kernel auto --dtype fp32,fp16", "write --dtype fp32 --dtype fp16"),
+        ("check --kernel auto --dtype int8 --mode backward", "int8 has no backward pass"),
+        ("compare auto numpy-dense", "add --mask"),
+        ("compare all auto --mask dense:n=2", "one kernel a side"),
+        ("report .", "holds no .jsonl file"),
+    ],
+)
+def test_a_likely_mistake_gets_its_remedy(command, tmp_path, monkeypatch, line, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "two.yaml").write_text("d: 8\n---\nd: 16\n")
+    status, _, errors = command(*line.split())
+    assert (status, words in errors) == (2, True), errors
