@@ -5,7 +5,7 @@ import pytest
 
 from attnbench.measure.peaks import Peaks
 from attnbench.reports.figures import rates
-from attnbench.reports.figures.canvas import Canvas
+from attnbench.reports.figures.canvas import Canvas, house_style
 from attnbench.reports.figures.drawing import in_points
 from attnbench.reports.figures.profile import performance_profile
 from attnbench.reports.figures.series import HEAD_SIZE, LENGTH, SPARSITY, series_of
@@ -110,3 +110,16 @@ def test_a_case_with_no_work_is_in_no_figure_or_mean(command, saved, result, tmp
     results = saved([*idle, *(result(mask, kernel) for mask in "ab" for kernel in "xy")])
     assert "geometric mean of 2" in command("report", results, "--show", "gflops", "--figures", tmp_path / "out")[1]
     assert "nothing to draw" in command("report", saved(idle), "--figures", tmp_path / "out")[2]
+
+
+def test_titles_fit_their_panels_beside_long_row_names(summary_of, result):
+    options = [{"mode": mode, "dtype": dtype} for mode in ("forward", "backward") for dtype in ("fp32", "bf16")]
+    results = [
+        result(mask, kernel, ms, d=64 + 64 * index, **own)
+        for index, own in enumerate(options)
+        for mask in ("window-128x512-long.smtx", "b")
+        for kernel, ms in (("auto", 1), ("numpy-dense", 2))
+    ]
+    with house_style():
+        panels = speedups(Canvas(summary_of(results), columns=1)).figure.axes
+        assert not panels[0].title.get_window_extent().overlaps(panels[1].title.get_window_extent())

@@ -135,7 +135,7 @@ class Canvas:
             grid[index].remove()
             grid[index - across].tick_params(labelbottom=True)
         for axes, title in zip(grid, drawn, strict=False):
-            axes.set_title(fitted(title, 0.75 * self.inches / across))
+            axes.set(label=title, title=fitted(title, 0.75 * self.inches / across))
         omitted = [f"{counted(len(panels) - len(drawn), 'panel')} left out"] if len(drawn) < len(panels) else []
         return Sheet(figure, body, list(zip(grid, drawn.values(), strict=False)), across, [*self._omitted, *omitted])
 
@@ -201,3 +201,8 @@ class Sheet(NamedTuple):
         engine = figure.get_layout_engine()
         assert engine
         engine.execute(figure)
+        # Long row names can leave a panel narrower than its title.
+        if crowded := [axes for axes, _ in self.panels if axes.title.get_window_extent().width > axes.bbox.width]:
+            for axes in crowded:
+                axes.set_title(fitted(str(axes.get_label()), 0.85 * axes.bbox.width / figure.dpi))
+            engine.execute(figure)
