@@ -11,7 +11,7 @@ from attnbench.reports.summary import Summary, mean_of
 from attnbench.results.formatting import cosine_loss, counted, format_error, format_number, format_ratio
 from attnbench.results.layout import Block, Cell, Table
 from attnbench.results.outcomes import mark_notes, outcome, tally, time_mark
-from attnbench.results.table import LOSS_NOTE, stages_table
+from attnbench.results.table import LOSS_NOTE, left_out_notes, stages_table
 
 # How a report starts, as text or as Markdown, and so what `-o` may replace.
 SIGNATURE = rb"\A(- )?[\d,]+ cases?, [\d,]+ kernels?: "
@@ -251,5 +251,7 @@ def _notes(summary: Summary) -> list[str]:
     lines = mark_notes(one.result for one in summary.measurements)
     if len({(one.case, one.ms) for one in summary.winners}) > len({one.case for one in summary.winners}):
         lines.append("auto and the kernel that it chose win together.")
+    never_ran = [one for one in summary.measurements if one.kernel and one.kernel not in summary.kernels]
+    lines += left_out_notes([one.result | {"kernel": one.kernel} for one in never_ran])[:_MOST_LISTED]
     remarks = dict.fromkeys(one.result["note"] for one in summary.measurements if one.result["note"])
     return lines + list(remarks)[:_MOST_LISTED]

@@ -222,3 +222,8 @@ def test_bad_input_loses_nothing(command, saved, race, result, tmp_path):
 def test_no_memory_counts_in_a_kernels_mean(command, saved, result):
     results = [result("a", peak_bytes=0), result("b", peak_bytes=40e6)]
     assert command("report", saved(results), "--show", "memory")[1].split("geometric mean of 2")[1].split() == ["2.00"]
+
+
+def test_a_kernel_that_never_ran_does_not_vanish(command, saved, result):
+    results = [result(), result(kernel="mine", status="skipped", reason="it does not take sinks")]
+    assert "Left out mine: it does not take sinks" in command("report", saved(results))[1]
