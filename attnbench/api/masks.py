@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from attnbench.api.arrays import unexpanded, with_four_axes
 from attnbench.errors import InputError
 from attnbench.masks.arrays import on_host
+from attnbench.masks.mask import Mask
 from attnbench.masks.per_head import HeadMasks, load_masks
 
 _MOST_REMEMBERED = 1 << 27  # booleans; a larger array is read again for each call
@@ -39,6 +40,8 @@ def broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
 def load(given: Any, scores: Scores, find_padding: bool) -> Loaded:
     if type(given) is Loaded:
         return given
+    if type(given) is Mask and given.shape == scores[2:]:  # the commonest call, in which each microsecond counts
+        return Loaded(HeadMasks((given,), False, scores[0], scores[1]))
     if type(given).__module__.startswith("cupy"):
         given = on_host(given)
     keep = as_booleans(given, scores)

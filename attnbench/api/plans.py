@@ -46,8 +46,6 @@ def plan_for(request: Request, backward: bool = False, term_gradients: tuple[str
     if 0 in request.scores:
         return _no_entries
     (given, padding), tensors, kernel = request.masks(), request.tensors, request.kernel
-    if not any(len(mask.starts) for mask in given.masks):
-        return _no_entries
     (batch, heads, m, d), (_, kv_heads, n, dv) = tensors.q.shape, tensors.v.shape
     sizes = batch, heads, kv_heads, d, dv, request.dtype, request.scale, request.threads
     features: dict[str, Any] = {
@@ -60,17 +58,19 @@ def plan_for(request: Request, backward: bool = False, term_gradients: tuple[str
         "term_gradients": term_gradients,
     }
     padding, edge_heads = either(padding, request.padding), 0 if tensors.edge_bias is None else len(tensors.edge_bias)
-    name = kernel if isinstance(kernel, str) and is_built_in(kernel) else None  # a caller's own kernel may change
+    name = kernel if isinstance(kernel, str) else None
     of_masks = given, request.causal, None if padding is None else padding.tobytes(), edge_heads
     key = name, repr(request.tuning), str(tensors.q.device), of_masks, sizes, *features.values()
     if stored := _store.plans.get(key):
         return stored[0]
 
+    if not any(len(mask.starts) for mask in given.masks):
+        return _no_entries
     if edge_heads:
         features["edge_bias"] = EdgeBias(edge_heads, np.append(0, np.cumsum(given.masks[0].degrees)))
     masks, features["item_masks"], *_ = given.causal() if request.causal else given
     plan = _new_plan(request, problem := Problem(masks, *sizes, padding, **features))
-    if name:
+    if name and is_built_in(name):  # a caller's own kernel may change
         table = 0 if name.startswith(("auto", "numba-", "cuda-")) else m * n // 8  # others may keep all the scores
         _store.add(key, plan, sum(m + len(mask.starts) + table for mask in problem.distinct_masks))
     return plan

@@ -56,8 +56,6 @@ def load_masks(
     reuse_patterns: keep the last few patterns, with their plans, for callers who pass the same one in a loop.
     """
     reading = Reading(shape, drop_zeros, undirected, self_loops, keep_values)
-    if type(source) is Mask and source.shape == shape and batch and heads and not any(reading[1:]):
-        return HeadMasks((source,), False, batch, heads)  # the commonest call, from which each microsecond counts
     grid = _grid(source)
     batch, heads = batch or len(grid), heads or max(map(len, grid))
     if len(grid) not in (1, batch):

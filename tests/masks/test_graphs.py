@@ -107,6 +107,7 @@ def test_a_list_against_a_table(tmp_path_factory, edges, sized):
         ("a,b,w\n1,2,0,5\n", {}, "one column more than the line above"),
         ("1\xa0001\t1\xa0002\n", {}, "an edge is two whole numbers"),
         ("1 2 3\n2 3 NA\n", {"keep_values": True}, "'NA' is not a number"),
+        ("1\t2\t0,0\n2\t3\t1,5\n", {"drop_zeros": True}, "'0,0' is not a number"),
         ("1,0,0\n1,1,0\n0,0,1\n", {}, "looks like a matrix"),
         ("0 1 2 3 4\n1 2 3 4 0\n", {}, "looks like a matrix"),
         ("1 2\n2 3\n", {"shape": 3}, "the id 3 lies outside a 3 x 3 mask"),

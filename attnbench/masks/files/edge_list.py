@@ -112,7 +112,7 @@ def _layout(words: list[str], separator: str, title: list[str]) -> _Layout:
     if not lines.is_number(words[source]):
         raise InputError("an edge is two whole numbers; if this is a title, start it with #")
     value = named.get("value", max(source, target) + 1)
-    has_value = value < len(words) and ("value" in named or lines.is_number(_with_point(words[value], separator)))
+    has_value = value < len(words) and ("value" in named or lines.is_number(words[value].replace(",", ".")))
     return _Layout(separator, len(words), source, target, value if has_value else None, bool(title))
 
 

@@ -20,7 +20,7 @@ def scan(content: bytes, columns: Sequence[Column], separator: str = "", may_go_
     """Each column's characters, or None unless each line is empty or has these columns plainly.
 
     An index is digits, a value is a decimal number with no leading plus, and a nonzero is a value other than zero.
-    With no separator, blanks part the columns.
+    With no separator, blanks part the columns. The last line ends in a newline.
     """
     lines = _Lines(content, separator)
     words = [lines.pass_column(column, is_first=not index) for index, column in enumerate(columns)]
@@ -45,16 +45,19 @@ class _Lines:
 
     def __init__(self, content: bytes, separator: str) -> None:
         self._content, self._has_separator = content, bool(separator)
-        self._codes = np.frombuffer(content.ljust((len(content) // 64 + 1) * 64, b"\n"), np.uint8)
+        self._codes = np.frombuffer(content, np.uint8)
+        self._flags = np.zeros((len(content) // 64 + 1) * 64, bool)  # reused, since fresh pages cost more than the work
         self.newline, self.blank, self.separator = map(self._any_of, (b"\n", b" \t", separator.encode()))
-        self.digit = _bits(self._codes - np.uint8(ord("0")) < 10)
+        self.digit = self._where(np.greater_equal, ord("0")) & self._where(np.less_equal, ord("9"))
         self._faults, self._passed = np.zeros((2, len(self.digit)), np.uint64)
         self._cursors = _sum(self.newline, self.newline)
         self._cursors[0] |= np.uint64(1)
+        self._cursors[-1] ^= np.uint64(1 << len(content) % 64)  # no line follows the last newline
         self._lines = _count(self._cursors)
         self.skip(self.blank)
         filled = self._cursors & ~self.separator
-        self.skip(self.blank | self.separator)  # a spreadsheet's empty row is all separators
+        if separator:
+            self.skip(self.blank | self.separator)  # a spreadsheet's empty row is all separators
         self._lines -= _count(self._cursors & self.newline)
         self._cursors &= ~self.newline
         self.require(filled)
@@ -62,12 +65,13 @@ class _Lines:
     def pass_column(self, column: Column, is_first: bool) -> Bits:
         """Move past one more column, and return its characters."""
         if not is_first:
-            if self._has_separator:
-                self.skip(self.blank)
-            self.require(self.separator if self._has_separator else self.blank)
-            self._skip_one(self.separator)
+            self.require(self.blank | self.separator)
             self.skip(self.blank)
-        self._passed = np.zeros_like(self._passed)
+            if self._has_separator:
+                self.require(self.separator)
+                self._skip_one(self.separator)
+                self.skip(self.blank)
+        self._passed[:] = 0
         if column == "index":
             self.require(self.digit)
             self.skip(self.digit)
@@ -92,6 +96,8 @@ class _Lines:
         self._skip_one(point)
         self.skip(self.digit)
         exponents = self._cursors & self._any_of(b"eE")
+        if not exponents.any():
+            return
         finished, self._cursors = self._cursors ^ exponents, exponents
         self._skip_one(exponents)
         self._skip_one(minus | self._any_of(b"+"))
@@ -103,26 +109,29 @@ class _Lines:
         self._faults |= self._cursors & ~characters
 
     def skip(self, characters: Bits) -> None:
-        carried = _sum(self._cursors, characters)
-        self._passed |= characters & ~carried
-        self._cursors = carried & ~characters
+        self._cursors = _sum(self._cursors, characters)
+        untouched = self._cursors & characters
+        self._cursors ^= untouched
+        self._passed |= characters ^ untouched
 
     def _skip_one(self, characters: Bits) -> None:
-        self.skip(self._cursors & characters)
+        moving = self._cursors & characters
+        if moving.any():
+            self.skip(moving)
 
     def are_plain(self) -> bool:
         return not self._faults.any() and _count(self._cursors) == self._lines
 
     def _any_of(self, characters: bytes) -> Bits:
-        found = np.zeros(len(self._codes) // 64, np.uint64)
+        found = np.zeros(len(self._flags) // 64, np.uint64)
         for character in characters:
             if character in self._content:
-                found |= _bits(self._codes == character)
+                found |= self._where(np.equal, character)
         return found
 
-
-def _bits(flags: NDArray[np.bool_]) -> Bits:
-    return np.packbits(flags, bitorder="little").view("<u8")
+    def _where(self, compare: np.ufunc, character: int) -> Bits:
+        compare(self._codes, character, out=self._flags[: len(self._codes)])
+        return np.packbits(self._flags, bitorder="little").view("<u8")
 
 
 def _sum(first: Bits, second: Bits) -> Bits:
