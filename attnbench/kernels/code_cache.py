@@ -1,16 +1,13 @@
 """Compiled code on disk, in place of Numba's own cache.
 
 Numba's watches only the file that defines a function, lets two processes swap each other's code through a shared
-index, and raises if its folder is read-only, full or damaged. Here each entry is one checksummed file, named by a hash
-of all that shaped the code, so a bad cache costs only time.
+index, and raises if its folder is read-only, full or damaged.
 """
 
 import hashlib
-import os
 import pickle
 import re
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,10 +23,11 @@ from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 from numba.misc.appdirs import user_cache_dir
 
+from attnbench.kernels.cache_files import name_for, recall, remember
+
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^from attnbench\.([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
 _STARTED = time.time()
-_CHECKSUM_BYTES = 32
 
 
 class CodeCache(NullCache):
@@ -41,27 +39,19 @@ class CodeCache(NullCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
         with suppress(OSError):
-            stored = self._path(signature, context.codegen()).read_bytes()
-            checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-            if checksum == hashlib.sha256(code).digest():
+            if code := recall(self._path(signature, context.codegen())):
                 return CompileResult._rebuild(context, *pickle.loads(code))
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if compiled.library.has_dynamic_globals:  # it holds addresses of this process
             return
-        code = dumps(compiled._reduce())
         with suppress(OSError):
-            path = self._path(signature, compiled.codegen)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                Path(folder, "code").write_bytes(hashlib.sha256(code).digest() + code)
-                os.replace(Path(folder, "code"), path)
+            remember(self._path(signature, compiled.codegen), dumps(compiled._reduce()))
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         compiler = sys.version, numba.__version__, llvmlite.__version__, config.OPT, config.BOUNDSCHECK
-        facts = _source_digest(self._file), signature, codegen.magic_tuple(), compiler
-        name = f"{self._name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.nbc"
+        name = f"{self._name}-{name_for(_source_digest(self._file), signature, codegen.magic_tuple(), compiler)}.nbc"
         return Path(config.CACHE_DIR or user_cache_dir("numba"), "attnbench", name)
 
 

@@ -5,7 +5,7 @@ import pytest
 from numba.core import config
 from numba.core.codegen import JITCPUCodegen
 
-from attnbench.kernels import code_cache
+from attnbench.kernels import cache_files, code_cache
 
 KERNEL = """
 from attnbench.kernels.jit import jit
@@ -38,6 +38,7 @@ def write(file, text):
 def is_loaded(folder):
     """Run the kernel as a new process would, and say whether its code came from the cache."""
     code_cache._source_digest.cache_clear()
+    cache_files._prune.cache_clear()
     namespace = {"__name__": __name__}
     exec(compile((folder / "kernel.py").read_text(), folder / "kernel.py", "exec"), namespace)
     assert namespace["add"](1) == 2
@@ -73,6 +74,21 @@ def test_a_damaged_entry_is_replaced(package, tmp_path, damage):
     (entry,) = (tmp_path / "cache").rglob("*.nbc")
     entry.write_bytes(damage(entry.read_bytes()))
     assert [is_loaded(package), is_loaded(package)] == [False, True]
+
+
+def test_the_entries_used_longest_ago_make_room(package, tmp_path, monkeypatch):
+    def is_version_loaded(version):
+        write(package / "helper.py", f"STEP = {version}")
+        for file in folder.glob("*"):  # a day passes
+            os.utime(file, (0, max(0, file.stat().st_mtime - 86400)))
+        return is_loaded(package)
+
+    folder = tmp_path / "cache" / "attnbench"
+    assert [is_version_loaded(version) for version in (1, 2, 3, 1)] == [False, False, False, True]
+    monkeypatch.setattr(cache_files, "_MOST_BYTES", sum(file.stat().st_size for file in folder.iterdir()) - 1)
+    write(folder / "notes.txt", "not an entry")
+    assert [is_version_loaded(version) for version in (4, 1, 3, 2)] == [False, True, True, False]
+    assert (folder / "notes.txt").exists()
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(package, tmp_path):

@@ -3,15 +3,12 @@
 CuPy's own way to compile adds its -arch to ours, which NVRTC 12.8 and older refuse, and never shows the binary.
 """
 
-import hashlib
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-from attnbench.errors import InputError
 from attnbench.folders import cache_folder
+from attnbench.kernels.cache_files import name_for, recall, remember
 from attnbench.kernels.cuda.program import Program
-from attnbench.output_files import replacing
 
 
 def binary_of(nvrtc: ModuleType, program: Program, capability: tuple[int, int]) -> bytes:
@@ -34,19 +31,4 @@ def binary_of(nvrtc: ModuleType, program: Program, capability: tuple[int, int]) 
 
 def kept_file(suffix: str, *facts: object) -> Path:
     """Where to keep something that follows from these facts alone."""
-    return cache_folder() / "gpu" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.{suffix}"
-
-
-def remember(file: Path, content: bytes) -> None:
-    with suppress(InputError), replacing(file) as writing:  # a cache that cannot be written costs only time
-        writing.write(hashlib.sha256(content).digest() + content)
-
-
-def recall(file: Path) -> bytes | None:
-    """None if the file is missing or damaged."""
-    try:
-        kept = file.read_bytes()
-    except OSError:
-        return None
-    checksum, content = kept[:32], kept[32:]
-    return content if hashlib.sha256(content).digest() == checksum else None
+    return cache_folder() / "gpu" / f"{name_for(*facts)}.{suffix}"

@@ -9,7 +9,8 @@ import numpy as np
 
 from attnbench.errors import TooLargeError
 from attnbench.kernels.blas.dense import NUMPY_DENSE
-from attnbench.kernels.cuda.binaries import kept_file, recall, remember
+from attnbench.kernels.cache_files import recall, remember
+from attnbench.kernels.cuda.binaries import kept_file
 from attnbench.kernels.cuda.launches import Launcher
 from attnbench.kernels.cuda.variant import Flag, Variant
 from attnbench.masks.mask import Mask
