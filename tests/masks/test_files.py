@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 import tarfile
-import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from attnbench.errors import EmptyMaskError, InputError, TooLargeError
 from attnbench.masks.files import lines
 from attnbench.masks.files.write import write_mask
 from attnbench.stages import record_stages
+from tests.peak_memory import allocates_under
 
 KEEP = np.array([[1, 0, 0], [1, 1, 0], [0, 0, 1]], bool)
 MTX = b"%%MatrixMarket matrix coordinate real general\n3 3 4\n1 1 1.0\n2 1 1.0\n2 2 1.0\n3 3 1.0\n"
@@ -89,7 +89,7 @@ READABLE = {
     "fraction-in-integer.mtx": MTX.replace(b"real", b"integer").replace(b"1.0", b"0.5"),
     "cancelling.mtx": MTX.replace(b"3 3 4", b"3 3 5") + b"1 1 -1.0\n",
     "array.mtx": ARRAY + b"general\n3 3\n1\n.5\n0\n0\n-1\n0\n0\n0.0\nnan\n",
-    "a.mtx.gz": gzip.compress(MTX),
+    "a.mtx.gz": gzip.compress(MTX, mtime=0),
     "a.mtx.bz2": bz2.compress(MTX),
     "a.mtx.xz": lzma.compress(MTX),
     "unpacked-by-a-browser.mtx.gz": MTX,
@@ -101,7 +101,7 @@ READABLE = {
     "a.csv": b'from,to,weight,note\n0,0,1.5,a\n0,1,2,"b, c"\n1,1,-1,\n2,2,1e3,d\n',
     "long-smtx.tar.gz": archive({"a.smtx": SMTX + b" " * 2**20}),
     "a.smtx": SMTX,
-    "a.smtx.gz": gzip.compress(SMTX),
+    "a.smtx.gz": gzip.compress(SMTX, mtime=0),
     "untidy.SMTX": b"\xef\xbb\xbf\r\n3,3,4\r\n0\t1 3 4\r\n\r\n0 1\r\n0 2",
     "a.npy": saved(np.save, KEEP),
     "fortran-ones.npy": saved(np.save, np.asfortranarray(KEEP, ">i2")),
@@ -149,7 +149,7 @@ REFUSED = [
     ("a.mtx", ARRAY + b"general\n2 2\n1 2\n3 4\n", "one entry on each line"),
     ("a.mtx", ARRAY + b"skew-symmetric\n2 2\n4\n-1\n4\n", "no diagonal"),
     ("a.mtx.gz", b"<!DOCTYPE html><html>Not found", "a web page"),
-    ("a.mtx.gz", gzip.compress(MTX)[:-4], "cut off"),
+    ("a.mtx.gz", gzip.compress(MTX, mtime=0)[:-4], "cut off"),
     ("a.mtx.bz2", bz2.compress(MTX).replace(b"1AY", b"xxx"), "damaged"),
     ("a.tar.gz", archive({"a/a.mtx": MTX})[:-8] + b"\0" * 8, "damaged"),
     ("a.tar.gz", archive({"a/a.rb": b"title"}), "Rutherford-Boeing"),
@@ -232,13 +232,8 @@ def long_name():
 )
 def test_an_endless_line_is_refused_in_little_memory(load, name, start):
     content = gzip.compress(start) + gzip.compress(b"1" * 2**20) * 128
-    tracemalloc.start()
-    try:
-        with pytest.raises(InputError, match=r"a line of over|goes on far beyond|a header of"):
-            load(name, content)
-        assert tracemalloc.get_traced_memory()[1] < 20e6
-    finally:
-        tracemalloc.stop()
+    with allocates_under(20e6), pytest.raises(InputError, match=r"a line of over|goes on far beyond|a header of"):
+        load(name, content)
 
 
 def test_empty_masks_have_their_own_error(load):

@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from attnbench.errors import EmptyMaskError, InputError, TooLargeError
 from attnbench.masks.patterns.catalogue import PATTERNS
 from attnbench.masks.picture import text_picture
 from attnbench.masks.text import files_of, names_file, relative_to
+from tests.peak_memory import allocates_under
 
 quickly = settings(max_examples=40, deadline=None, derandomize=True)
 
@@ -175,12 +175,8 @@ def test_sparsity_in_place_of_sizes(name, n, sparsity):
     ],
 )
 def test_memory_follows_runs(text, nnz):
-    tracemalloc.start()
-    try:
+    with allocates_under(40e6):
         assert load_mask(text).nnz == nnz
-        assert tracemalloc.get_traced_memory()[1] < 40e6
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

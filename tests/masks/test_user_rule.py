@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +11,7 @@ from attnbench import load_mask
 from attnbench.errors import InputError
 from attnbench.masks import user_rule
 from attnbench.user_code import load_object
+from tests.peak_memory import allocates_under
 
 QUERY, KEY = np.indices((7, 9))
 BAND = (QUERY >= KEY) & (QUERY - KEY < 3)
@@ -115,14 +115,10 @@ def test_a_rule_in_a_file(rules, text):
 
 
 def test_a_rule_is_evaluated_in_bounded_memory():
-    tracemalloc.start()
-    try:
+    with allocates_under(20e6):
         assert (
             load_mask(lambda q, k: abs(q - k) <= 9, shape=12000).digest == load_mask("window:n=12000,radius=9").digest
         )
-        assert tracemalloc.get_traced_memory()[1] < 20e6
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ import numpy as np
 import pytest
 from numpy.lib.array_utils import byte_bounds
 
+from attnbench.devices.cpu import CpuDevice
 from attnbench.kernels.cuda import runtime, self_check
 from attnbench.memory import aligned_empty
 
@@ -159,6 +160,12 @@ class HostGpu(runtime.Gpu):
 
     def _module(self, code, options):
         return SimpleNamespace(get_function=lambda name: _Kernel(self, _library(code, name, options)))
+
+
+class ModelDevice(CpuDevice):
+    """For the harness: it picks the GPU's kernels, and keeps their arrays on the host."""
+
+    backend = "gpu"
 
 
 @contextmanager

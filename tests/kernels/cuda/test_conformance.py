@@ -4,16 +4,12 @@ import pytest
 
 from attnbench.conformance.cases import ALL_CASES, CASES
 from attnbench.conformance.suite import check_case
-from attnbench.devices.cpu import CpuDevice
 from attnbench.devices.gpu import GpuDevice
+from tests.kernels.cuda.host_model import ModelDevice
 from tests.kernels.cuda.reference import HOPPER, PATHS, ROWS, TILES
 
 # The model computes a few million scores a second.
 SMALL = [name for name, case in CASES.items() if case.batch * case.heads * max(case.m, 32) * case.n < 50_000]
-
-
-class ModelDevice(CpuDevice):
-    backend = "gpu"
 
 
 def assert_conforms(name, dtype, case, device, mode="forward"):

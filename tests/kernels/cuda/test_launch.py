@@ -1,6 +1,5 @@
 """Choosing, planning and launching: what the kernels' results do not show."""
 
-import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +18,7 @@ from attnbench.problem.problem import Bias, EdgeBias, Problem
 from attnbench.problem.tensors import Tensors
 from tests.kernels.cuda.host_model import H100, host_gpu
 from tests.kernels.cuda.reference import check, textbook, to_host
+from tests.peak_memory import allocates_under
 
 RTX_3090 = H100._replace(name="RTX 3090", capability=(8, 6), shared_bytes=101376)
 T4 = H100._replace(name="T4", capability=(7, 5), shared_bytes=65536)
@@ -139,13 +139,10 @@ def test_padded_keys_cost_no_arithmetic(model):
 def test_memory_follows_the_structure_of_a_long_causal_mask(model):
     problem = problem_of("causal:n=131072")
     plan_tiles(model, problem_of("causal:n=256"), 128)  # Numba's own memory is not the plan's
-    tracemalloc.start()
-    plan = plan_tiles(model, problem, 128)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with allocates_under(100e6):
+        plan = plan_tiles(model, problem, 128)
     assert plan.fill > 0.99
     assert sum(array.nbytes for array in plan.arrays) < 10e6
-    assert peak < 100e6
     assert plan_rows(model, problem, 4096).keys.size == 131072
 
 
