@@ -58,6 +58,17 @@ def test_reading_a_term_in_set_up_fails(term, mode, dtype):
     assert_wrong(run(CopiesTheTerm(), d=16, dtype=dtype, mode=mode, **{term: TERMS[term]}), "rewritten in place")
 
 
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, np.finfo("f4").min])
+def test_a_row_that_a_finite_bias_hides_whole_excuses_no_other(hidden):
+    """As a model's additive mask does for padded queries."""
+    inputs = dict(zip("qkv", np.random.default_rng(0).standard_normal((3, 40, 8)), strict=True))
+    inputs["bias"] = np.where(np.tri(40) * (np.arange(40) > 3), 0, hidden)
+    assert run(Baseline(), None, inputs=inputs, return_lse=True)["status"] == "ok"
+    spoilt = run(Baseline(lambda t: np.multiply(t.out, 1.01, out=t.out)), None, inputs=inputs)
+    assert_wrong(spoilt, "is off by")
+    assert spoilt["reason"].startswith("row")  # on these inputs, and not on a probe
+
+
 def test_a_wrong_or_missing_lse_fails():
     assert run(Baseline(), return_lse=True, dtype="bf16")["status"] == "ok"
     assert_wrong(run(Baseline(lse=False), return_lse=True), "in lse, row 0 of head 0, batch item 0 holds NaN")

@@ -41,7 +41,8 @@ class Backward(Operation):
         _differentiate(scorer, forward, sums)
         longest_column = problem.group * max(int(mask.key_degrees.max()) for mask in problem.distinct_masks)
         # A probability is the exponential of a difference, which is as large as this before it underflows.
-        roundings = 2 * forward.roundings + 4 * (math.sqrt(longest_column) - math.log(_SMALLEST[problem.dtype.name]))
+        roundings = 4 * (math.sqrt(longest_column) - math.log(_SMALLEST[problem.dtype.name]))
+        roundings += 2 * (forward.roundings + float(forward.more_roundings.max()))
         derived = {"out": forward.out.astype(self._out.dtype), "lse": forward.lse.astype(self._lse.dtype)}
         return Gold({name: total.expected() for name, total in sums.items()}, self._tolerance(roundings), None, derived)
 

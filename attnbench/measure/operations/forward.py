@@ -14,6 +14,7 @@ from attnbench.problem.inputs import Inputs
 from attnbench.problem.tensors import TensorSpec
 
 _INT8_TILE, _INT8_LEVELS = 128, 255
+_HUGE_TERM = 1000
 _LOWEST = float(np.finfo(np.float64).min)
 
 
@@ -32,12 +33,13 @@ class Forward(Operation):
 
     def gold(self, inputs: Inputs, device: Device, rows: NDArray[Any] | None = None) -> Gold:
         found = attend(Scorer(self.problem, inputs, device, rows))
-        # An error in a logarithm is already relative.
-        known = {
-            "out": Expected(found.out, found.sizes),
-            "lse": Expected(found.lse[..., None], np.ones_like(found.lse)),
-        }
         tolerance = self._tolerance(found.roundings) + found.rounded_weight
+        # A row whose every key has a bias of -1e9 loses all precision. That must excuse no other row.
+        leeway = 1 + self._roundoff * found.more_roundings / tolerance
+        known = {
+            "out": Expected(found.out, found.sizes * leeway),
+            "lse": Expected(found.lse[..., None], leeway),  # an error in a logarithm is already relative
+        }
         return Gold({name: known[name] for name in self.outputs}, tolerance, rows, {})
 
 
@@ -48,6 +50,7 @@ class Attention(NamedTuple):
     sizes: NDArray[np.float64]  # |out| + sqrt(sum_j p_j^2 |v_j|^2): the second is its size if its terms do not cancel
     lse: NDArray[np.float64]
     roundings: float  # the error that large scores and long rows add, in roundings of a sum
+    more_roundings: NDArray[np.float64]  # for each row, what a huge term adds to that
     rounded_weight: float  # int8: the most weight that a row gains or loses in one tile of 8-bit probabilities
 
 
@@ -90,8 +93,10 @@ def attend(scorer: Scorer) -> Attention:
     scorer.for_each_job(solve)
     top_score, rounded_weight, query_squares, key_squares, longest_row = np.max(extremes, axis=0).tolist()
     largest_partial_score = math.sqrt(query_squares * key_squares)
-    roundings = 4 * (largest_partial_score + math.sqrt(longest_row)) + math.sqrt(problem.d) * top_score
-    return Attention(outs, sizes, lses, roundings, rounded_weight)
+    usual_limit, root_d = largest_partial_score + _HUGE_TERM, math.sqrt(problem.d)
+    roundings = 4 * (largest_partial_score + math.sqrt(longest_row)) + root_d * min(top_score, usual_limit)
+    more_roundings = root_d * (abs(np.nan_to_num(lses, neginf=0)) - usual_limit).clip(0)
+    return Attention(outs, sizes, lses, roundings, more_roundings, rounded_weight)
 
 
 def _rounded_weight(xp: Any, weights: Any, heaviest: Any) -> Any:

@@ -34,6 +34,7 @@ class Operation(ABC):
         self.problem = problem
         queries, keys = (problem.batch, problem.heads, problem.m), (problem.batch, problem.kv_heads, problem.n)
         stored, summed = problem.dtype.stored, problem.dtype.summed
+        self._roundoff = float(np.finfo(summed).eps) / 2
         self._out, self._lse = TensorSpec((*queries, problem.dv), stored, "dv"), TensorSpec(queries, summed)
         self._attended = {  # the forward pass's inputs
             "q": TensorSpec((*queries, problem.d), stored, "d"),
@@ -80,5 +81,4 @@ class Operation(ABC):
 
     def _tolerance(self, roundings: float) -> float:
         """The type's base, plus this many roundings of a sum."""
-        dtype = self.problem.dtype
-        return _BASE_TOLERANCE[dtype.name] + float(np.finfo(dtype.summed).eps) / 2 * roundings
+        return _BASE_TOLERANCE[self.problem.dtype.name] + self._roundoff * roundings
