@@ -38,5 +38,7 @@ def to_int8(x: Any, scale: float) -> Any:
 
 def quantise(x: Any) -> Quantised:
     """`round(x * 127 / amax)` and its scale, for a NumPy or CuPy array."""
+    if not hasattr(x, "astype"):
+        raise InputError(f"quantise takes a NumPy or CuPy array, not {type(x).__name__}: convert it first")
     scale = scale_for(max(float(x.max()), -float(x.min())))
     return Quantised(to_int8(x, scale), scale)

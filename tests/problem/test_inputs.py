@@ -86,3 +86,8 @@ def test_bad_options(options, words):
 def test_a_mask_for_each_head():
     (result,) = attnbench.run([np.eye(6, dtype=bool), np.ones((6, 6), bool)], kernel="auto", backend="cpu", iters=1)
     assert [result[name] for name in ("status", "heads", "nnz", "pairs")] == ["ok", 2, 42, 42]
+
+
+def test_quantise_says_what_it_takes():
+    with pytest.raises(attnbench.InputError, match="NumPy or CuPy array, not list"):
+        attnbench.quantise([1.0])

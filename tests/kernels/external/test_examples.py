@@ -7,10 +7,9 @@ import pytest
 
 import attnbench
 from attnbench.conformance import CASES, check_case
-from attnbench.devices.cpu import CpuDevice
 from attnbench.kernels import registry
 from attnbench.kernels.cuda.runtime import why_no_gpu
-from tests.kernels.cuda.host_model import host_gpu
+from tests.kernels.cuda.host_model import ModelDevice, host_gpu
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 QUICK = [name for name, case in CASES.items() if case.m * case.n < 10**5 and not case.counts_keys]
@@ -40,9 +39,6 @@ def test_c_library(build_library):
 
 
 def test_cuda_file_on_the_host_model():
-    class ModelDevice(CpuDevice):
-        backend = "gpu"
-
     cases = ["length-9", "causal-5x2", "d-31", "mask-per-head", "all-padded", "layout-packed"]
     with host_gpu() as gpu:
         assert not_passed(f"{EXAMPLES}/csr_warp.cu", cases, kernel_args={"warps": 2}, device=ModelDevice()) == {}
