@@ -24,10 +24,12 @@ from attnbench.kernels.cpu.simd import (
     loop,
     select,
     shuffle,
+    smaller,
     when,
 )
 from attnbench.kernels.cpu.variant import Fields, Variant, as_real, step
 from attnbench.kernels.cpu.vectors import tanh
+from attnbench.problem.dtypes import DTYPES
 from attnbench.problem.problem import Problem
 from attnbench.problem.tensors import Tensors
 
@@ -36,6 +38,7 @@ _STRIDES = ["bias_batch", "bias_head", "bias_row", "bias_key", "edge_head"]  # i
 TERMS = np.dtype([*((name, "i8") for name in [*_ADDRESSES, *_STRIDES, "heads", "m", "n", "fold"]), ("softcap", "f8")])
 _pack = struct.Struct(f"{TERMS.itemsize // 8 - 1}qd").pack
 _TANH_DEGREE = {"fp64": 11, "fp32": 6, "fp16": 5, "bf16": 4}  # its error is multiplied by the score
+_SQUEEZE = 0.25
 _CAP_RANGE = 1e-30, 1e30  # beyond these a cap changes nothing more, and its inverse would not fit a float
 
 
@@ -47,6 +50,28 @@ def term_fields(problem: Problem, tensors: Tensors, fold: int = 0) -> bytes:
     strides.append(edge_bias.strides[0] if edge_bias is not None and len(edge_bias) > 1 else 0)
     softcap = min(max(problem.softcap or 0, _CAP_RANGE[0]), _CAP_RANGE[1]) * LOG2_E
     return _pack(*map(address_of, arrays), *strides, problem.heads, problem.m, problem.n, fold, softcap)
+
+
+def add_in_base_2(variant: Variant, natural: Value, score: Value | int = 0) -> Value:
+    """A natural exponent added to a score. Models mask with the type's lowest number, which would overflow in base 2.
+
+    So under a bias the largest are squeezed. They keep their order, which is all that counts at that size.
+    """
+    exact = fma(natural, LOG2_E, score)
+    if not (variant.bias or variant.edge_bias):
+        return exact
+    low, high = (fma(natural, _SQUEEZE, sign * _SQUEEZE * variant.lowest) for sign in (1, -1))
+    return smaller(high, larger(low, exact))
+
+
+def _natural(variant: Variant, exponent: Value) -> Value:
+    """The inverse of `add_in_base_2`."""
+    exact = exponent * (1 / LOG2_E)
+    if not (variant.bias or variant.edge_bias):
+        return exact
+    low, high = ((exponent - sign * _SQUEEZE * variant.lowest) * (1 / _SQUEEZE) for sign in (1, -1))
+    most = float(np.finfo(DTYPES[variant.dtype].summed).max)
+    return smaller(most, larger(-most, larger(high, smaller(low, exact))))
 
 
 def _head_and_row(record: Fields, first_head: Value, plan_row: Value) -> tuple[Value, Value]:
@@ -115,10 +140,9 @@ def add_biases(variant: Variant, keys: Pointer, bits: Pointer, count: Value, sco
                 distance = shuffle(by_key, by_key, [i // side for i in range(width)]) - positions
                 score = fma(abs(distance.convert("sitofp", variant.real)), slopes, score)
             if variant.bias or variant.edge_bias:
-                # Models mask with the type's lowest number. It is finite, and must not overflow in base 2.
                 bias = own.biases.load(at, width)
                 dropped = score.equals(-math.inf) | bias.equals(-math.inf)
-                score = select(dropped, -math.inf, larger(variant.lowest, fma(bias, LOG2_E, score)))
+                score = select(dropped, -math.inf, add_in_base_2(variant, bias, score))
             scores[at] = score
 
 
@@ -129,12 +153,12 @@ def closing_factor(
     record, kept = Fields(terms, TERMS), constant(variant.real, 1)
     head, row = _head_and_row(record, head, plan_row)
     if variant.sinks:
-        sink = Pointer(record.sinks, variant.real)[head] * LOG2_E
+        sink = add_in_base_2(variant, Pointer(record.sinks, variant.real)[head])
         lesser = library_function("exp2", -abs(top - sink))
         kept = select(sink > top, lesser, 1)
         top, total = larger(sink, top), fma(total, kept, select(sink > top, 1, lesser))
     if variant.lse:
         with when(plan_row >= 0):
             at = (item * record.heads + head) * record.m + row
-            Pointer(record.lse, variant.real)[at] = fma(top, 1 / LOG2_E, library_function("log", total))
+            Pointer(record.lse, variant.real)[at] = _natural(variant, top) + library_function("log", total)
     return select(total.equals(0), 0, kept / total)

@@ -75,6 +75,19 @@ def test_the_lowest_finite_bias_is_not_minus_infinity(way):
     np.testing.assert_allclose(tensors.out[0, 0], tensors.v[0, 0].cumsum(0) / np.arange(1, 41)[:, None], atol=1e-6)
 
 
+@pytest.mark.parametrize(("way", "dtype"), [("rows", "fp64"), ("short", "fp32"), ("tile", "fp32")])
+def test_biases_at_the_ends_of_the_type_keep_their_order_and_their_lse(way, dtype):
+    problem = with_every_term(attnbench.load_mask("dense:n=40"), dtype, 1, 1, 1)
+    tensors, (kernel, tuning) = reference.make_tensors(problem), WAYS[way](dtype)
+    most = np.finfo(tensors.bias.dtype).max
+    highest = (most * np.linspace(-1, 1, 40)).astype(most.dtype)  # each row's, on its diagonal
+    tensors.bias[...], tensors.sinks[...] = -most, -np.inf
+    np.fill_diagonal(tensors.bias[0, 0], highest)
+    kernel.prepare(problem, tensors, **tuning).call()
+    np.testing.assert_allclose(tensors.out, tensors.v, atol=1e-6)
+    np.testing.assert_allclose(tensors.lse[0, 0], highest, rtol=1e-6)
+
+
 @pytest.mark.parametrize("cap", [1e-60, 0.01, 30, 1e6, 1e60])
 def test_any_softcap_is_precise(cap):
     problem = replace(with_every_term(attnbench.load_mask("dense:n=40"), "fp32", 1, 1, 1), softcap=cap)

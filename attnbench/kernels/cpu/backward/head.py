@@ -2,10 +2,10 @@
 
 import operator
 
-from attnbench.kernels.cpu.arguments import LOG2_E
 from attnbench.kernels.cpu.backward.steps import real_zeros, write_sum
 from attnbench.kernels.cpu.row_steps import Matrix
 from attnbench.kernels.cpu.simd import I32, I64, Pointer, Value, Variable, fma, loop, select, when
+from attnbench.kernels.cpu.terms import add_in_base_2
 from attnbench.kernels.cpu.variant import Fields, Variant
 from attnbench.kernels.cpu.vectors import across, row_chunks
 
@@ -43,7 +43,8 @@ class Head:
                     gradient = variant.load_reals(grad, part)
                     delta.value = fma(gradient, variant.load_reals(out, part), delta.value)
                     fault.value = fma(gradient, 0, fault.value)
-                lses[lane] = fma(Pointer(task.lse, variant.real)[row], LOG2_E, across(fault.value, operator.add)[0])
+                lse = Pointer(task.lse, variant.real)[row]
+                lses[lane] = add_in_base_2(variant, lse, across(fault.value, operator.add)[0])
                 deltas[lane] = total = across(delta.value, operator.add)[0]
                 with when(self.args.deltas > 0):
                     Pointer(task.deltas, variant.real)[row] = total
