@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from attnbench.kernels.cpu.range_copies import RowLists
 from attnbench.kernels.cpu.row_steps import KEY_GROUP, Matrix, Segment, Walk
 from attnbench.kernels.cpu.simd import (
     I8,
@@ -71,6 +72,10 @@ class Batches:
         self.buffers = [scratch + Pointer(args.buffers, I64)[which] for which in range(buffer_count)]
         self.item, self.taken = Variable(task.first), Variable(constant(I64, 0))  # the next key to list
         self._lowest, self._blocks, self._block_keys = (Variable(constant(I64, 0)) for _ in range(3))
+
+    def _key_lists(self) -> RowLists:
+        pieces = Pointer(self.args.pieces, I64)
+        return RowLists(self.task.first, self.task.end, lambda i: (pieces[2 * i], pieces[2 * i + 1]), self.args.keys)
 
     def _batches(self) -> Iterator[Value]:
         """A compiled loop over the batches, which gives each one's number of segments."""

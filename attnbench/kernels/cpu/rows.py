@@ -19,6 +19,7 @@ from attnbench.kernels.cpu.partials import (
     row_factor,
     watch_for_nan,
 )
+from attnbench.kernels.cpu.range_copies import cacheable
 from attnbench.kernels.cpu.row_batches import BATCH_BUFFERS, STREAMED_AHEAD, Batches, batch_buffers, limits_of
 from attnbench.kernels.cpu.row_steps import Matrix, Walk
 from attnbench.kernels.cpu.simd import (
@@ -71,8 +72,8 @@ class _Job(Batches):
 
     def __init__(self, variant: Variant, args: Fields, task: Any, scratch: Value) -> None:
         super().__init__(variant, args, task, scratch, _TERMS + 1)
-        self.k = Matrix(task.k, args.k_row, variant.d or args.d)
-        self.v = Matrix(task.v, args.v_row, variant.dv or args.dv)
+        k, v = Matrix(task.k, args.k_row, variant.d or args.d), Matrix(task.v, args.v_row, variant.dv or args.dv)
+        self.k, self.v = cacheable(variant, (k, v), self._key_lists(), scratch)
 
     def run(self) -> None:
         for count in self._batches():

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from attnbench.kernels.cpu.backward.arguments import call_at
 from attnbench.kernels.cpu.backward.items import Items
 from attnbench.kernels.cpu.backward.steps import finite, real_zeros
+from attnbench.kernels.cpu.range_copies import RowLists, cacheable
 from attnbench.kernels.cpu.row_steps import Matrix
 from attnbench.kernels.cpu.simd import (
     CACHE_LINE,
@@ -79,9 +80,13 @@ class _Keys:
         self.item, self.kv_head = (Pointer(args.units, I64)[2 * unit + i] for i in (0, 1))
         self.channels = variant.d or args.d, variant.dv or args.dv
 
-    def run(self, first_key: Value, end_key: Value) -> None:
+    def run(self, first_key: Value, end_key: Value, scratch: Value) -> None:
         variant, args, offsets = self.variant, self.args, Pointer(self.args.key_offsets, I64)
         gradients = self._matrices(("grad_k", "grad_v"), self.kv_head)
+        # Only one head's rows can be copied, so those of a group are read where they lie.
+        end_list = select(args.group > 1, first_key, end_key)
+        lists = RowLists(first_key, end_list, lambda j: (offsets[j], offsets[j + 1] - offsets[j]), args.key_sources, 2)
+        first_head = cacheable(variant, self._matrices(("q", "grad"), self.kv_head * args.group), lists, scratch)
         for key in loop(first_key, end_key):
             first, end = offsets[key], Variable(offsets[key + 1])
             with when(args.padding > 0):
@@ -91,7 +96,7 @@ class _Keys:
             for vectors in self._walks():
                 sums = [Variable(real_zeros(variant)) for _ in vectors]
                 for member in loop(0, args.group):
-                    self._add(member, first, end.value, vectors, sums)
+                    self._add(first_head, member, first, end.value, vectors, sums)
                 for (which, part), total in zip(vectors, sums, strict=True):
                     variant.store_reals(Pointer(gradients[which].address(key), variant.stored), part, total.value)
 
@@ -113,10 +118,19 @@ class _Keys:
             for parts in row_chunks(channels, width, (8, 2, 1)):
                 yield [_Vector(which, part) for part in parts]
 
-    def _add(self, member: Value, first: Value, end: Value, vectors: list[_Vector], sums: list[Variable]) -> None:
+    def _add(
+        self,
+        first_head: list[Matrix],
+        member: Value,
+        first: Value,
+        end: Value,
+        vectors: list[_Vector],
+        sums: list[Variable],
+    ) -> None:
         """One query head's part of a key's sums."""
         variant, args, sources = self.variant, self.args, Pointer(self.args.key_sources, I32)
-        matrices = self._matrices(("q", "grad"), self.kv_head * args.group + member)
+        head_strides = zip(first_head, (args.q_head, args.grad_head), strict=True)
+        matrices = [matrix._replace(start=matrix.start + member * stride) for matrix, stride in head_strides]
         pairs = Pointer(args.entries, variant.real) + (self.unit * args.group + member) * args.entry_count * 2
 
         def source(at: Value) -> tuple[list[Pointer], Pointer]:
@@ -136,9 +150,9 @@ class _Keys:
 
 
 @step
-def _run(variant: Variant, args: Fields, unit: Value, part: Value) -> None:
+def _run(variant: Variant, args: Fields, unit: Value, part: Value, scratch: Value) -> None:
     bounds = Pointer(args.key_bounds, I64)
-    _Keys(variant, args, unit).run(bounds[part], bounds[part + 1])
+    _Keys(variant, args, unit).run(bounds[part], bounds[part + 1], scratch)
 
 
 def keys_job(variant: Any, address: int, job: int, scratch: int) -> None:
@@ -147,4 +161,4 @@ def keys_job(variant: Any, address: int, job: int, scratch: int) -> None:
     `key_sources[key_offsets[j]:key_offsets[j + 1]]` has the row and the entry of each use of key j.
     """
     args = call_at(address)
-    _run(variant, args, job // args.row_parts, job % args.row_parts)
+    _run(variant, args, job // args.row_parts, job % args.row_parts, scratch)

@@ -12,6 +12,7 @@ from attnbench.kernels.cpu.backward.arguments import call_at, stage_at, task_at
 from attnbench.kernels.cpu.backward.head import Head
 from attnbench.kernels.cpu.backward.softmax import SOFTMAX_BUFFERS, Block, Softmax, softmax_buffers
 from attnbench.kernels.cpu.backward.steps import finite, real_zeros
+from attnbench.kernels.cpu.range_copies import cacheable
 from attnbench.kernels.cpu.row_batches import BATCH_BUFFERS, STREAMED_AHEAD, Batches, batch_buffers, limits_of
 from attnbench.kernels.cpu.row_steps import Matrix, Segment, Walk
 from attnbench.kernels.cpu.simd import (
@@ -63,6 +64,7 @@ class _Rows(Batches):
     def __init__(self, variant: Variant, args: Fields, stage: Fields, task: Fields, scratch: Value) -> None:
         super().__init__(variant, stage, task, scratch, _SOFTMAX + SOFTMAX_BUFFERS)
         self.head, self.stage = Head(variant, args, stage, task), stage
+        self.head.k, self.head.v = cacheable(variant, (self.head.k, self.head.v), self._key_lists(), scratch)
         self.softmax = Softmax(self.head, self.buffers[_SOFTMAX:])
 
     def run(self) -> None:
