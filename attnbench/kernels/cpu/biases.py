@@ -14,6 +14,7 @@ from attnbench.kernels.cpu.simd import (
     all_lanes,
     both_ways,
     constant,
+    count_lanes,
     first_lanes,
     loop,
     select,
@@ -22,7 +23,7 @@ from attnbench.kernels.cpu.simd import (
     when,
 )
 from attnbench.kernels.cpu.variant import Variant
-from attnbench.kernels.cpu.vectors import transpose
+from attnbench.kernels.cpu.vectors import by_column, by_row, compress, expand
 
 BIAS, EDGE_BIAS = 0, 1
 _FIELD = 512  # bytes: eight for each lane of the tallest window
@@ -41,13 +42,20 @@ class TermScratch:
         self.positions, self.slopes, self.biases = fields[3:]
 
 
+class _Stretch(NamedTuple):
+    """Some of one lane's entries, which lie side by side."""
+
+    address: Pointer
+    mask: Value | None = None  # the first elements, if there is less than a vector
+    kept: Value | None = None  # the keys that they belong to, if not to the first ones
+
+
 class _Entries(NamedTuple):
     """Vectors of a [key][lane] buffer, which once transposed match vectors of a bias."""
 
     places: list[Value]
-    addresses: list[Pointer]
+    stretches: list[_Stretch]
     length: int  # of each vector
-    mask: Value | None = None
 
 
 def term_scratch_size(variant: Variant, keys: int) -> int:
@@ -74,9 +82,9 @@ def gather_biases(variant: Variant, own: TermScratch, keys: Pointer, bits: Point
 
 def _gather(variant: Variant, own: TermScratch, which: int, keys: Pointer, bits: Pointer, count: Value) -> None:
     stored = _stored_as(variant, which)
-    for places, entries, length, mask in _entries(variant, own, which, keys, bits, count):
-        rows = [stored.widen(row.load(0, length, mask)) for row in entries]
-        for at, values in zip(places, transpose(rows), strict=True):
+    for places, stretches, length in _entries(variant, own, which, keys, bits, count):
+        rows = [expand(stored.widen(address.load(0, length, mask)), kept) for address, mask, kept in stretches]
+        for at, values in zip(places, by_column(rows), strict=True):
             is_second = which == EDGE_BIAS and variant.bias
             own.biases[at] = values + own.biases.load(at, length) if is_second else values
 
@@ -85,9 +93,10 @@ def add_to_entries(
     variant: Variant, own: TermScratch, which: int, keys: Pointer, bits: Pointer, count: Value, values: Pointer
 ) -> None:
     """Add a [key][lane] buffer, which is zero where masked, to an array of the summed type that lies as a bias does."""
-    for places, entries, length, mask in _entries(variant, own, which, keys, bits, count):
-        for row, added in zip(entries, transpose([values.load(at, length) for at in places]), strict=True):
-            row.store(0, row.load(0, length, mask) + added, mask)
+    for places, stretches, length in _entries(variant, own, which, keys, bits, count):
+        rows = by_row([values.load(at, length) for at in places])
+        for (address, mask, kept), added in zip(stretches, rows, strict=True):
+            address.store(0, address.load(0, length, mask) + compress(added, kept), mask)
 
 
 def _entries(
@@ -104,9 +113,8 @@ def _entries(
                 place = places[lane]
                 if which == EDGE_BIAS:
                     places[lane] = place + variant.real_bytes
-                yield _Entries(
-                    [key * lanes + lane], [Pointer(place + offset if which == BIAS else place, stored.stored)], 1
-                )
+                address = Pointer(place + offset if which == BIAS else place, stored.stored)
+                yield _Entries([key * lanes + lane], [_Stretch(address)], 1)
 
     def as_squares(first: Value) -> Iterator[_Entries]:
         """Each lane's next `width` entries lie side by side."""
@@ -121,8 +129,21 @@ def _entries(
                     places[lane] += select(is_kept, constant(I64, variant.cpu.vector_bytes), 0)
                 rows.append(Pointer(address, stored.stored))
                 rows[-1].prefetch(_FETCH_AHEAD)
-            yield _Entries([(first + i) * lanes + first_lane for i in range(width)], rows, width)
+            yield _Entries([(first + i) * lanes + first_lane for i in range(width)], [*map(_Stretch, rows)], width)
 
+    def as_expanded(first: Value) -> Iterator[_Entries]:
+        """The edge bias of `width` keys: each lane's next entries are spread over the keys that it attends to."""
+        by_key, side = select(first_lanes(count - first, width), bits.load(first, width), 0), min(lanes, width)
+        for first_lane in loop(0, lanes, width):
+            flags, stretches = by_key if lanes < width else (by_key >> first_lane).convert("trunc", I32), []
+            for i in range(side):
+                kept, entries = (flags >> i & 1) > 0, Pointer(places[first_lane + i], variant.real)
+                entries.prefetch(2 * width, level=1)
+                places[first_lane + i] = (entries + (taken := count_lanes(kept))).address
+                stretches.append(_Stretch(entries, first_lanes(taken, width), kept))
+            yield _Entries([first * lanes + i * max(lanes, width) + first_lane for i in range(side)], stretches, width)
+
+    expands = which == EDGE_BIAS and variant.cpu.vector_bytes == 64  # it takes AVX-512
     if lanes >= width:
         for first in loop(0, count, width):
             if which == BIAS:
@@ -131,12 +152,18 @@ def _entries(
             else:
                 is_regular = all_lanes(bits.load(first, width).equals(bits[first]))
             for is_square in both_ways(is_regular & (count - first >= width)):
-                yield from as_squares(first) if is_square else one_by_one(first, smaller(count, first + width))
+                if is_square:
+                    yield from as_squares(first)
+                else:
+                    yield from as_expanded(first) if expands else one_by_one(first, smaller(count, first + width))
     elif lanes == 1 and which == EDGE_BIAS:
         entries = Pointer(places[0], variant.real)
         for at in loop(0, count, width):
             entries.prefetch(at + _STREAM_AHEAD)  # the CPU's own prefetcher is crowded out by the kernel's
-            yield _Entries([at], [entries + at], width, first_lanes(count - at, width))
+            yield _Entries([at], [_Stretch(entries + at, first_lanes(count - at, width))], width)
         places[0] = (entries + count).address
+    elif expands:
+        for first in loop(0, count, width):
+            yield from as_expanded(first)
     else:
         yield from one_by_one(0, count)

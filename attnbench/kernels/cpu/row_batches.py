@@ -38,6 +38,7 @@ from attnbench.kernels.cpu.vectors import prefetch_row
 BITS_SLACK = 16  # `bits` must be readable this far past its end
 BLOCK_BYTES = 40 << 10  # of K or V
 MOST_BLOCKS = 64
+WINDOWS_AHEAD = 4
 _PLAN_AHEAD = 768  # keys
 _STREAMED_KEYS = 64  # in a segment, and to close a batch: few enough for the next one's keys to wait in the first cache
 STREAMED_AHEAD = 2 * _STREAMED_KEYS  # any less would fetch keys of the longest batch too late
@@ -95,6 +96,11 @@ class Batches:
 
     def _rows(self, item: Value) -> Pointer:
         return Pointer(self.args.rows, I32) + item * self.variant.lanes
+
+    def _rows_ahead(self, item: Value) -> tuple[Pointer, Pointer]:
+        """The rows of two later windows of the job, for `fetch_terms`."""
+        soon, later = (self._rows(smaller(item + i * WINDOWS_AHEAD, self.task.end - 1)) for i in (1, 2))
+        return soon, later
 
     def _slot(self, item: Value) -> Value:
         return Pointer(self.args.slots, I32)[item].convert("sext", I64)

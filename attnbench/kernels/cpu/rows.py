@@ -20,7 +20,14 @@ from attnbench.kernels.cpu.partials import (
     watch_for_nan,
 )
 from attnbench.kernels.cpu.range_copies import cacheable
-from attnbench.kernels.cpu.row_batches import BATCH_BUFFERS, STREAMED_AHEAD, Batches, batch_buffers, limits_of
+from attnbench.kernels.cpu.row_batches import (
+    BATCH_BUFFERS,
+    STREAMED_AHEAD,
+    WINDOWS_AHEAD,
+    Batches,
+    batch_buffers,
+    limits_of,
+)
 from attnbench.kernels.cpu.row_steps import Matrix, Walk
 from attnbench.kernels.cpu.simd import (
     CACHE_LINE,
@@ -37,11 +44,11 @@ from attnbench.kernels.cpu.simd import (
     smaller,
     when,
 )
-from attnbench.kernels.cpu.terms import add_biases, cap_scores, open_terms
+from attnbench.kernels.cpu.terms import add_biases, cap_scores, fetch_terms, open_terms
 from attnbench.kernels.cpu.variant import Fields, Variant, as_real, step
 from attnbench.kernels.cpu.vectors import Part, prefetch_row, row_chunks
 
-_WINDOWS_AHEAD = 4
+USUAL_MULTIPLE = 8  # of head sizes
 # A busy CPU seems to drop some prefetches. Several rows leave it no room to overlap those misses, so they ask for each
 # streamed key again, this many keys before its use.
 _SOON = 8
@@ -50,7 +57,7 @@ _FACTORS, _LATEST, _RUNNING, _UNUSED_ROW, _TERMS = range(BATCH_BUFFERS, BATCH_BU
 
 def row_variant(variant: Variant, lanes: int, d: int, dv: int) -> Variant:
     """The usual head sizes are compiled in: this kernel's loops are too short to pay for their own control."""
-    is_usual = all(size % 16 == 0 and 32 <= size <= 16 * variant.width for size in (d, dv))
+    is_usual = all(size % USUAL_MULTIPLE == 0 and size <= 16 * variant.width for size in (d, dv))
     return replace(variant, lanes=lanes, d=d, dv=dv) if is_usual else replace(variant, lanes=lanes)
 
 
@@ -110,7 +117,7 @@ class _Job(Batches):
         if self.variant.blocked:
             return
         # Single rows are often short and scattered, so they look further ahead, and leave the first cache alone.
-        ahead, level = (_WINDOWS_AHEAD, 1) if self.variant.lanes > 1 else (2 * _WINDOWS_AHEAD, 2)
+        ahead, level = (WINDOWS_AHEAD, 1) if self.variant.lanes > 1 else (2 * WINDOWS_AHEAD, 2)
         args, later = self.args, note.item + ahead
         size = matrix.channels * self.variant.stored_bytes
         with when((args.prefetch > 0) & (note.opens > 0) & (later < self.task.end)):
@@ -137,6 +144,7 @@ class _Job(Batches):
                         self._fetch_now(self.v, segment.keys[at])
 
         self._fetch_ahead(note, "q", self.k)
+        fetch_terms(variant, args.terms, self.task.head, *self._rows_ahead(note.item))
         addresses = [note.query] if variant.blocked else [self._query(index, lane) for lane in range(variant.lanes)]
         queries, scale = [Pointer(x, variant.stored) for x in addresses], as_real(variant, args.score_scale)
         steps.score(variant, segment, walk, queries, self.k, scale, fetch_values)

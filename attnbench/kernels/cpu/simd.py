@@ -155,8 +155,23 @@ def first_lanes(count: Value, width: int) -> Value:
     return constant(I32, range(width)) < count.convert("trunc", I32)
 
 
+class FirstLanes(Value):
+    """The same for a count that is known at compile time. Loads and stores then use a shorter vector, not the mask.
+
+    A masked load waits for cache lines that it does not need, and some CPUs have none.
+    """
+
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__(constant(I1, [int(lane < count) for lane in range(width)]).ir)
+        self.count = count
+
+
 def all_lanes(mask: Value) -> Value:
     return mask.view(ir.IntType(mask.width))[0].equals(-1)
+
+
+def count_lanes(mask: Value) -> Value:
+    return library_function("ctpop", mask.view(ir.IntType(mask.width))[0]).convert("zext", I64)
 
 
 class Pointer:
@@ -191,11 +206,16 @@ class Pointer:
         shape = _shaped(self.kind, width)
         if mask is None:
             return Value(builder.get().load(self._to(offset, shape), align=self._size, typ=shape))
+        if isinstance(mask, FirstLanes):
+            picks = [min(lane, mask.count) for lane in range(width)]
+            return shuffle(self.load(offset, mask.count), constant(self.kind, 0, mask.count), picks)
         zeros = constant(self.kind, 0, width)
         arguments = self._to(offset, shape), I32(self._size), mask.ir, zeros.ir
         return call(f"llvm.masked.load.{_suffix(zeros)}.p0", shape, *arguments)
 
     def store(self, offset: Value | int, value: Value, mask: Value | None = None) -> None:
+        if isinstance(mask, FirstLanes):
+            value, mask = shuffle(value, value, range(mask.count)), None
         to = self._to(offset, value.ir.type)
         if mask is None:
             builder.get().store(value.ir, to, align=self._size)

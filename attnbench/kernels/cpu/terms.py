@@ -106,6 +106,20 @@ def open_terms(
             own.slopes[lane] = Pointer(record.slopes, variant.real)[lane_head] * -LOG2_E
 
 
+def fetch_terms(variant: Variant, terms: Value, head: Value, soon: Pointer, later: Pointer) -> None:
+    """For short windows, whose rows may be out of order: fetch one's edge bias, and the offsets of a later one's."""
+    if not variant.edge_bias or variant.lanes == 1:
+        return
+    record = Fields(terms, TERMS)
+    offsets = Pointer(record.edge_offsets, I64)
+    for lane in range(variant.lanes):
+        offsets.prefetch(_head_and_row(record, head, later[lane])[1], level=1)
+        lane_head, row = _head_and_row(record, head, soon[lane])
+        entries = Pointer(record.edge_bias + lane_head * record.edge_head, variant.real)
+        for entry in (offsets[row], offsets[row + 1] - 1):
+            entries.prefetch(entry, level=1)
+
+
 @step
 def cap_scores(variant: Variant, terms: Value, scores: Pointer, count: Value) -> None:
     if not variant.softcap:

@@ -14,8 +14,10 @@ from attnbench.kernels.cpu.simd import (
     I16,
     I32,
     I64,
+    FirstLanes,
     Pointer,
     Value,
+    bits_of,
     call,
     constant,
     first_lanes,
@@ -38,8 +40,8 @@ def row_chunks(length: Value | int, width: int, sizes: Sequence[int] = (1,)) -> 
     If the length is known at compile time, there is no loop, and the groups are as even as can be.
     """
     if isinstance(length, int):
-        last = first_lanes(constant(I64, length % width), width)
-        parts = [(at, None if at + width <= length else last) for at in range(0, length, width)]
+        last = FirstLanes(length % width, width)
+        parts: list[Part] = [(at, None if at + width <= length else last) for at in range(0, length, width)]
         groups = -(-len(parts) // sizes[0])
         yield from (parts[len(parts) * i // groups : len(parts) * (i + 1) // groups] for i in range(groups))
         return
@@ -127,6 +129,43 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
                 rows[i], rows[i + distance] = _exchange(rows[i], rows[i + distance], distance)
         distance *= 2
     return rows
+
+
+def by_column(rows: Sequence[Value]) -> list[Value]:
+    """Vectors that hold a matrix column after column, from its rows. These are a power of two, and at most square."""
+    width, half = rows[0].width, len(rows) // 2
+    if len(rows) == width:
+        return transpose(rows)
+    for _ in range(half.bit_length()):
+        pairs = [interleave(rows[i], rows[i + half]) for i in range(half)]
+        rows = [shuffle(pair, pair, range(start, start + width)) for pair in pairs for start in (0, width)]
+    return list(rows)
+
+
+def by_row(columns: Sequence[Value]) -> list[Value]:
+    """The inverse of `by_column`."""
+    width, half = columns[0].width, len(columns) // 2
+    if len(columns) == width:
+        return transpose(columns)
+    for _ in range(half.bit_length()):
+        pairs = list(zip(columns[::2], columns[1::2], strict=True))
+        columns = [shuffle(a, b, range(odd, 2 * width, 2)) for odd in (0, 1) for a, b in pairs]
+    return list(columns)
+
+
+def expand(x: Value, kept: Value | None) -> Value:
+    """The first lanes of `x`, moved to the `kept` ones. With None they stay. Needs AVX-512."""
+    return x if kept is None else _move_lanes("expand", x, kept)
+
+
+def compress(x: Value, kept: Value | None) -> Value:
+    """The inverse of `expand`."""
+    return x if kept is None else _move_lanes("compress", x, kept)
+
+
+def _move_lanes(how: str, x: Value, kept: Value) -> Value:
+    name = f"llvm.x86.avx512.mask.{how}.v{x.width}f{bits_of(x.kind)}"
+    return call(name, x.ir.type, x.ir, constant(x.kind, 0, x.width).ir, kept.ir)
 
 
 def _add_pairs(a: Value, b: Value, distance: int) -> Value:

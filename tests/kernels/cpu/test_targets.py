@@ -13,7 +13,7 @@ from attnbench.kernels.cpu.target import Target, target
 from attnbench.kernels.cpu.variant import Variant
 
 ROOT = Path(__file__).parents[3]
-QUICK = "any_shape or long_rows or 16_bit or nearest_even or past_a_tensor"
+QUICK = "any_shape or long_rows or 16_bit or nearest_even or past_a_tensor or inside_a_vector"
 
 
 def run_python(arguments, cpu, features=""):
@@ -53,6 +53,7 @@ def test_the_kernels_compile_for_arm(dtype):
     """Arm has 32 registers of 16 bytes. Nothing in that variant may be particular to x86."""
     import numba
 
+    from attnbench.kernels.cpu.backward import keys, rows, tile
     from attnbench.kernels.cpu.rows import rows_job
     from attnbench.kernels.cpu.tile import tile_job
     from attnbench.kernels.cpu.variant import job_signature
@@ -64,7 +65,11 @@ def test_the_kernels_compile_for_arm(dtype):
     except RuntimeError:
         pytest.skip("this llvmlite has no Arm code generator")
     variant = Variant(dtype, Target(16, 32, target().converts_fp16, False, False))
-    for job, lanes in (rows_job, 2), (tile_job, 16):
+    jobs = [(rows_job, 2), (tile_job, 16)]
+    if dtype == "fp32":
+        variant = replace(variant, bias=4, edge_bias=True, alibi=True, softcap=True, sinks=True, lse=True)
+        jobs += [(rows.rows_job, 2), (tile.tile_job, 16), (keys.keys_job, 1)]
+    for job, lanes in jobs:
         signature = job_signature(replace(variant, lanes=lanes))
         module = llvm.parse_assembly(numba.cfunc(signature, error_model="numpy")(job).inspect_llvm())
         module.triple, module.data_layout = machine.triple, str(machine.target_data)

@@ -45,6 +45,16 @@ def test_all_the_terms_together(way, dtype, seed):
     reference.check(kernel, with_every_term(mask, dtype, 2, 3, 1, axes, int(random.choice([1, 3])), padding), **tuning)
 
 
+@pytest.mark.parametrize("backward", [False, True])
+def test_an_edge_bias_and_its_gradient_in_windows_of_two_rows(backward):
+    """The other tests take the tallest short windows, whose entries are laid out in more steps."""
+    mask = attnbench.load_mask("random:m=31,n=400,density=0.4")
+    options = {"backward": True, "term_gradients": ("edge_bias",)} if backward else {}
+    edge_bias = EdgeBias(2, mask.csr()[0])
+    problem = attnbench.Problem((mask,), 1, 2, 1, 5, 19, DTYPES["fp32"], 0.3, 2, edge_bias=edge_bias, **options)
+    reference.check(ROWS, problem, rows=2)
+
+
 def test_terms_where_tiles_and_rows_share_a_mask(monkeypatch):
     monkeypatch.setattr(choice, "short_heights", lambda _: [1])  # on some CPUs they would win
     mask = attnbench.load_mask("window:n=3072,radius=300+random:density=0.006")

@@ -13,7 +13,14 @@ from attnbench.kernels.cpu.backward.head import Head
 from attnbench.kernels.cpu.backward.softmax import SOFTMAX_BUFFERS, Block, Softmax, softmax_buffers
 from attnbench.kernels.cpu.backward.steps import finite, real_zeros
 from attnbench.kernels.cpu.range_copies import cacheable
-from attnbench.kernels.cpu.row_batches import BATCH_BUFFERS, STREAMED_AHEAD, Batches, batch_buffers, limits_of
+from attnbench.kernels.cpu.row_batches import (
+    BATCH_BUFFERS,
+    STREAMED_AHEAD,
+    WINDOWS_AHEAD,
+    Batches,
+    batch_buffers,
+    limits_of,
+)
 from attnbench.kernels.cpu.row_steps import Matrix, Segment, Walk
 from attnbench.kernels.cpu.simd import (
     CACHE_LINE,
@@ -37,7 +44,6 @@ from attnbench.kernels.cpu.simd import (
 from attnbench.kernels.cpu.variant import Fields, Variant, as_real, step
 from attnbench.kernels.cpu.vectors import Part, interleave, prefetch_row, row_chunks
 
-_WINDOWS_AHEAD = 4
 _GRAD_WEIGHTS, _LSES, _DELTAS, _Q_SUMS, _SOFTMAX = range(BATCH_BUFFERS, BATCH_BUFFERS + 5)
 
 
@@ -81,6 +87,7 @@ class _Rows(Batches):
                 self._multiply(self._window(index, head.grad), head.v, walk, self._grad_weights(index), beside_v)
             for index, walk in self._visits(count):
                 self._fetch_ahead(index, [head.q], [k])
+                self.softmax.fetch(*self._rows_ahead(self._note(index).item))
                 self._multiply(self._window(index, head.q), head.k, walk, self._scores(index), beside_k)
             for index in loop(0, count):
                 self._differentiate(index)
@@ -120,7 +127,7 @@ class _Rows(Batches):
     def _fetch_ahead(self, index: Value, by_row: list[Matrix], by_key: list[_Fetched]) -> None:
         """A later window's rows, and the keys that it is the first to use."""
         variant, stage, note = self.variant, self.stage, self._note(index)
-        later = note.item + _WINDOWS_AHEAD
+        later = note.item + WINDOWS_AHEAD
         with when((note.opens > 0) & (later < self.task.end)):
             for matrix, lane in product(by_row, range(variant.lanes)):
                 _Fetched(matrix, variant.stored_bytes).fetch(self._rows(later)[lane], level=2)

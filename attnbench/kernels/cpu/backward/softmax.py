@@ -8,7 +8,7 @@ from typing import NamedTuple
 from attnbench.kernels.cpu.backward.head import Head
 from attnbench.kernels.cpu.biases import BIAS, EDGE_BIAS, TermScratch, add_to_entries, term_scratch_size
 from attnbench.kernels.cpu.simd import Pointer, Value, constant, fma, loop, select, shuffle, smaller, when
-from attnbench.kernels.cpu.terms import TERMS, add_biases, cap_scores, open_terms
+from attnbench.kernels.cpu.terms import TERMS, add_biases, cap_scores, fetch_terms, open_terms
 from attnbench.kernels.cpu.variant import Fields, Variant, as_real
 
 SOFTMAX_BUFFERS = 4
@@ -56,6 +56,13 @@ class Softmax:
         open_terms.emit(self.variant, args.terms, *window, self.terms_scratch)
         with when(args.term_gradients > 0):
             open_terms.emit(self.of_gradients, args.term_gradients, *window, self.gradients_scratch)
+
+    def fetch(self, soon: Pointer, later: Pointer) -> None:
+        """As `fetch_terms`, with the terms' gradients."""
+        args, task = self.args, self.head.task
+        fetch_terms(self.variant, args.terms, task.head, soon, later)
+        with when(args.term_gradients > 0):
+            fetch_terms(self.of_gradients, args.term_gradients, task.head, soon, later)
 
     def differentiate(
         self, block: Block, kept: Callable[[Value, int], Value], lses: Pointer, deltas: Pointer, vectors: int = 1
