@@ -24,9 +24,9 @@ _MIXING_GAIN = 1.05  # a mix has more stages to wait for, so it must promise thi
 _CLEAR_MIX = 0.7  # of the cost of either kernel alone: the mask then has both a dense part and a scattered one
 _SCATTERED_AMONG_NEAR = 1.2  # short windows are priced by the dense part's locality, but wait for the scattered keys
 _BACKWARD_CYCLES_A_BYTE = 0.008  # of dK and dV, to which each key adds; in the forward pass's cycles
-# Short windows cannot take two backward passes, as single rows do. They lose most by that where the keys' sums are
-# wider than the keys, or where rows are out of order.
-_ONE_PASS, _ONE_PASS_AT_WORST = 1.16, 1.35
+# Windows cannot take two backward passes, as single rows do. They lose most where their rows are out of order.
+_ONE_PASS, _ONE_PASS_IF_GROWN = 1.16, 1.35
+_NARROWING_IN_USES = 8  # a key's sums that are wider than its gradients cost this many additions to clear and write out
 
 
 def choose_rows(mask: Mask, work: Work, height: int | None = None) -> Parts:
@@ -53,7 +53,7 @@ def choose_best(mask: Mask, work: Work) -> Parts:
             if may_mix:
                 sample = sample_windows(mask, tried)
                 mixed = _MIXING_GAIN * float(sample.weights @ divide(sample.windows, *tile, *leftover).costs)
-                cost, height, mix = min((cost, height, mix), (mixed, tried, True))
+                cost, height, mix = min((cost, height, mix), (_in_one_pass(mixed, mask, work, tried), tried, True))
     cost_of_rows, row_height = _best_for_rows(mask, work, cost)
     if mix and cost < _CLEAR_MIX * min(_cost_of_rows(mask, work, 1), _cost_of_tiles(mask, work, height)):
         cost_of_rows *= _SCATTERED_AMONG_NEAR
@@ -62,12 +62,15 @@ def choose_best(mask: Mask, work: Work) -> Parts:
 
     windows = plan_windows(mask, height)
     was_sampled_well = windows.fill > 0.9 * sample_windows(mask, height).fill
-    if not may_mix or (was_sampled_well and not mix):
+    if was_sampled_well and not mix:
         return Parts(windows, None)
-    division = divide(windows, *_tile_costs(work, height), *leftover)
-    if _MIXING_GAIN * division.costs.sum() > cost_of_rows:
+    # A sample of grown windows can promise far too much, so the whole plan is priced again.
+    tile = _tile_costs(work, height)
+    division = divide(windows, *tile, *leftover) if may_mix else None
+    cost = _MIXING_GAIN * division.costs.sum() if division else (tile.key * windows.key_counts + tile.window).sum()
+    if _in_one_pass(cost, mask, work, height) > cost_of_rows:
         return choose_rows(mask, work, row_height)
-    return Parts(division.tiled(windows), loose_entries(windows, division))
+    return Parts(division.tiled(windows), loose_entries(windows, division)) if division else Parts(windows, None)
 
 
 def _best_for_rows(mask: Mask, work: Work, to_beat: float) -> tuple[float, int]:
@@ -85,13 +88,26 @@ def _row_costs(work: Work, height: int, locality: Locality | None) -> RowCosts:
     variant = replace(work.variant, lanes=height)
     if work.backward:  # where blocks of keys do not pay
         costs = row_costs(variant, work.d, work.dv, locality)
-        return costs._replace(entry=costs.entry + _BACKWARD_CYCLES_A_BYTE * (work.d + work.dv) * variant.real_bytes)
+        return costs._replace(entry=costs.entry + _cost_of_sums(work))
     variant = blocked_if_cheaper(variant, work.d, work.dv, locality) if locality else variant
     return row_costs(variant, work.d, work.dv, locality)
 
 
 def _tile_costs(work: Work, height: int) -> TileCosts:
-    return tile_costs(replace(work.variant, lanes=height), work.d, work.dv)
+    costs = tile_costs(replace(work.variant, lanes=height), work.d, work.dv)
+    return costs._replace(key=costs.key + _cost_of_sums(work)) if work.backward else costs
+
+
+def _cost_of_sums(work: Work) -> float:
+    return _BACKWARD_CYCLES_A_BYTE * (work.d + work.dv) * work.variant.real_bytes
+
+
+def _in_one_pass(cost: float, mask: Mask, work: Work, height: int) -> float:
+    """The cost of windows of this height, as it compares with that of single rows."""
+    if not work.backward:
+        return cost
+    narrowing = _NARROWING_IN_USES * mask.shape[1] * _cost_of_sums(work) if work.variant.stored_bytes < 4 else 0
+    return cost * (_ONE_PASS_IF_GROWN if is_grown(mask, height) else _ONE_PASS) + narrowing
 
 
 def _cost_of_rows(mask: Mask, work: Work, height: int) -> float:
@@ -100,14 +116,11 @@ def _cost_of_rows(mask: Mask, work: Work, height: int) -> float:
         return _cost_when_full(mask, height, key, window)
     if is_grown(mask, height):  # then fetching a row costs as much as one more key would
         window += height * _row_costs(work, 1, locality_of(mask)).entry
-    cost = _sampled_cost(mask, height, key, window)
-    if work.backward:
-        cost *= _ONE_PASS_AT_WORST if work.variant.stored_bytes < 4 or is_grown(mask, height) else _ONE_PASS
-    return cost
+    return _in_one_pass(_sampled_cost(mask, height, key, window), mask, work, height)
 
 
 def _cost_of_tiles(mask: Mask, work: Work, height: int) -> float:
-    return _sampled_cost(mask, height, *_tile_costs(work, height))
+    return _in_one_pass(_sampled_cost(mask, height, *_tile_costs(work, height)), mask, work, height)
 
 
 def _cost_when_full(mask: Mask, height: int, key: float, window: float) -> float:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from attnbench.kernels.cpu.row_batches import BLOCK_BYTES, MOST_BLOCKS, limits_of
 from attnbench.kernels.cpu.row_steps import KEY_GROUP
+from attnbench.kernels.cpu.rows import USUAL_MULTIPLE
 from attnbench.kernels.cpu.simd import CACHE_LINE
 from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.plan.locality import Locality
@@ -14,6 +15,8 @@ BACKWARD_TIMES_FORWARD = 2.5  # five products against two
 _LEAST_SHARED = 30_000  # cycles of work for each thread; waking one for less loses time
 _FIRST_CACHE = 48 << 10
 _LINE_WAIT = 0.55  # for a line of the second cache
+_FEW_PRODUCTS = 4  # vectors an entry; with fewer, the row kernel only waits for its sums across lanes
+_RAGGED_ROWS = 1.4  # the row kernel's cost where a row ends in a masked vector
 _FURTHER = ((32 << 10, 0.0), (600 << 10, 1.0), (6 << 20, 2.8), (math.inf, 7.0))  # bytes, and waits for that far
 
 
@@ -47,7 +50,8 @@ def tile_costs(variant: Variant, d: int, dv: int) -> TileCosts:
     # Two multiply-adds a cycle. One vector of rows waits for its loads, and four overflow the first-level cache.
     products = {1: 1.26, 2: 2.1, 4: 4.25}[vectors] * channels / variant.pack / 2
     staging = 0.75 * (variant.stored_bytes if variant.pack > 1 else variant.is_widened) * channels / variant.width
-    return TileCosts(key=products + 6 * vectors + staging + 9, window=13 * vectors * channels + 200)
+    transposed = sum(-(-size // variant.width) * variant.width for size in (d, dv))
+    return TileCosts(key=products + 6 * vectors + staging + 9, window=13 * vectors * transposed + 200)
 
 
 def row_costs(variant: Variant, d: int, dv: int, locality: Locality | None = None) -> RowCosts:
@@ -57,7 +61,8 @@ def row_costs(variant: Variant, d: int, dv: int, locality: Locality | None = Non
     products = -(-d // (width * variant.pack)) + -(-dv // width)
     crowding = 1.3 if lanes * KEY_GROUP >= variant.cpu.registers else 1
     reading = 0.75 if size < 4 and variant.pack == 1 else 0.35  # a vector of a key, which may need widening
-    arithmetic = lanes * (0.42 * products + 0.9) * crowding + reading * products + 1
+    arithmetic = lanes * (0.42 * max(products, _FEW_PRODUCTS) + 0.9) * crowding + reading * products + 1
+    arithmetic *= _RAGGED_ROWS if d % USUAL_MULTIPLE or dv % USUAL_MULTIPLE else 1
     waiting = _LINE_WAIT * key_bytes / CACHE_LINE
     if locality:
         waiting *= next(cost for most, cost in _FURTHER if locality.working_keys * key_bytes <= most)

@@ -13,6 +13,7 @@ from attnbench.kernels.cpu.kernels import AUTO, ROWS, TILE
 from attnbench.kernels.cpu.schedule import Work, assemble
 from attnbench.kernels.cpu.target import Target
 from attnbench.kernels.cpu.variant import Variant, variant_for
+from attnbench.kernels.plan.windows import plan_windows, sample_windows
 from attnbench.problem.dtypes import DTYPES
 from attnbench.stages import record_stages
 from tests.kernels.cpu.formula import TOLERANCE, as_floats, in_type, inputs, worst_error
@@ -105,6 +106,30 @@ def test_the_choice_follows_the_structure(choose, pattern, detail, cpu):
     assert re.fullmatch(detail, assemble(mask, work, choose(mask, work)).detail)
 
 
+@pytest.mark.parametrize("edge_bias", [False, True])
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_few_clusters_do_not_send_a_thin_graph_to_tiles(edge_bias, backward):
+    """Windows are grown from the first rows on, so a sample of them sees only the clusters."""
+    random, n = np.random.default_rng(0), 32768
+    keys = random.integers(768, n, size=(n, 6))
+    keys[random.permutation(4096)] = np.repeat(np.arange(768).reshape(128, 6), 32, axis=0)
+    mask = attnbench.load_graph(np.stack([keys.ravel(), np.repeat(np.arange(n), 6)]))
+    assert sample_windows(mask, 16).fill > 3 * plan_windows(mask, 16).fill
+    variant = Variant("fp32", Target(64, 32, True, True, True), edge_bias=edge_bias)
+    parts = choose_best(mask, Work(variant, 64, 64, units=1, threads=2, backward=backward))
+    assert "numba-rows" in parts.describe(variant)
+
+
+@pytest.mark.parametrize(("dtype", "d", "dv"), [("fp32", 8, 40), ("bf16", 24, 56), ("int8", 40, 8)])
+def test_compiled_in_head_sizes_that_end_inside_a_vector(dtype, d, dv):
+    q, k, v = inputs(dtype, 50, 70, d, dv)
+    keep = np.random.default_rng(0).random((50, 70)) < 0.3
+    if dtype != "int8":  # a kernel that read past a row's end would meet NaN
+        q, k, v = (np.concatenate([x, np.full_like(x, np.nan)], axis=3)[..., : x.shape[3]] for x in (q, k, v))
+    out = attnbench.attention(q, k, v, keep, kernel="numba-rows", kernel_args={"rows": 2})
+    assert worst_error(out, q, k, v, keep) < TOLERANCE[dtype]
+
+
 @every_kernel
 @pytest.mark.parametrize("dtype", ["fp64", "fp32", "fp16", "bf16"])
 def test_keys_that_nobody_attends_to_may_hold_nan(kernel, dtype):
@@ -184,15 +209,16 @@ def test_output_rounds_to_nearest_even(kernel, dtype):
 
 
 @every_type
-def test_nothing_past_a_tensor_is_written(dtype):
+@pytest.mark.parametrize(("d", "dv"), [(5, 19), (24, 40)], ids=["at-run-time", "compiled-in"])
+def test_nothing_past_a_tensor_is_written(dtype, d, dv):
     stored = DTYPES[dtype].stored
-    q, k, v = (getattr(x, "values", x) for x in inputs(dtype, 37, 50, 5, 19))
-    problem = attnbench.Problem((attnbench.load_mask("dense:m=37,n=50"),), 1, 1, 1, 5, 19, DTYPES[dtype], 0.01, 2)
+    q, k, v = (getattr(x, "values", x) for x in inputs(dtype, 37, 50, d, dv))
+    problem = attnbench.Problem((attnbench.load_mask("dense:m=37,n=50"),), 1, 1, 1, d, dv, DTYPES[dtype], 0.01, 2)
     for kernel in (ROWS, TILE):
         canvas = np.full((1, 1, 120, 80), 77, stored)
-        kernel.prepare(problem, attnbench.Tensors(q, k, v, canvas[:, :, 1:38, 3:22])).call()
-        assert (canvas[:, :, 1:38, 3:22] != 77).mean() > 0.9
-        canvas[:, :, 1:38, 3:22] = 77
+        kernel.prepare(problem, attnbench.Tensors(q, k, v, canvas[:, :, 1:38, 3 : 3 + dv])).call()
+        assert (canvas[:, :, 1:38, 3 : 3 + dv] != 77).mean() > 0.9
+        canvas[:, :, 1:38, 3 : 3 + dv] = 77
         assert (canvas == 77).all()
 
 
