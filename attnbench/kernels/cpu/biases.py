@@ -104,6 +104,11 @@ def _entries(
 ) -> Iterator[_Entries]:
     """Compiled loops that cover the kept entries, with vectors where they can. Lanes move on through the edge bias."""
     width, lanes, stored, places = variant.width, variant.lanes, _stored_as(variant, which), own.places[which]
+    side = min(lanes, width)
+
+    def places_from(first: Value, first_lane: Value) -> list[Value]:
+        """The vectors that hold `side` lanes of `width` keys."""
+        return [first * lanes + i * max(lanes, width) + first_lane for i in range(side)]
 
     def one_by_one(first: Value | int, end: Value) -> Iterator[_Entries]:
         key_stride = own.key_stride[0]
@@ -116,11 +121,11 @@ def _entries(
                 address = Pointer(place + offset if which == BIAS else place, stored.stored)
                 yield _Entries([key * lanes + lane], [_Stretch(address)], 1)
 
-    def as_squares(first: Value) -> Iterator[_Entries]:
+    def as_stretches(first: Value) -> Iterator[_Entries]:
         """Each lane's next `width` entries lie side by side."""
         for first_lane in loop(0, lanes, width):
             rows = []
-            for lane in (first_lane + i for i in range(width)):
+            for lane in (first_lane + i for i in range(side)):
                 if which == BIAS:
                     address = places[lane] + keys[first].convert("sext", I64) * stored.stored_bytes
                 else:  # a lane without these keys may be at the array's end
@@ -129,11 +134,11 @@ def _entries(
                     places[lane] += select(is_kept, constant(I64, variant.cpu.vector_bytes), 0)
                 rows.append(Pointer(address, stored.stored))
                 rows[-1].prefetch(_FETCH_AHEAD)
-            yield _Entries([(first + i) * lanes + first_lane for i in range(width)], [*map(_Stretch, rows)], width)
+            yield _Entries(places_from(first, first_lane), [*map(_Stretch, rows)], width)
 
     def as_expanded(first: Value) -> Iterator[_Entries]:
         """The edge bias of `width` keys: each lane's next entries are spread over the keys that it attends to."""
-        by_key, side = select(first_lanes(count - first, width), bits.load(first, width), 0), min(lanes, width)
+        by_key = select(first_lanes(count - first, width), bits.load(first, width), 0)
         for first_lane in loop(0, lanes, width):
             flags, stretches = by_key if lanes < width else (by_key >> first_lane).convert("trunc", I32), []
             for i in range(side):
@@ -141,22 +146,22 @@ def _entries(
                 entries.prefetch(2 * width, level=1)
                 places[first_lane + i] = (entries + (taken := count_lanes(kept))).address
                 stretches.append(_Stretch(entries, first_lanes(taken, width), kept))
-            yield _Entries([first * lanes + i * max(lanes, width) + first_lane for i in range(side)], stretches, width)
+            yield _Entries(places_from(first, first_lane), stretches, width)
 
     expands = which == EDGE_BIAS and variant.cpu.vector_bytes == 64  # it takes AVX-512
-    if lanes >= width:
+    if lanes >= width or which == BIAS:
         for first in loop(0, count, width):
             if which == BIAS:
                 is_regular = all_lanes(keys.load(first, width).equals(constant(I32, range(width)) + keys[first]))
                 is_regular &= own.key_stride[0] > 0
             else:
                 is_regular = all_lanes(bits.load(first, width).equals(bits[first]))
-            for is_square in both_ways(is_regular & (count - first >= width)):
-                if is_square:
-                    yield from as_squares(first)
+            for is_whole in both_ways(is_regular & (count - first >= width)):
+                if is_whole:
+                    yield from as_stretches(first)
                 else:
                     yield from as_expanded(first) if expands else one_by_one(first, smaller(count, first + width))
-    elif lanes == 1 and which == EDGE_BIAS:
+    elif lanes == 1:
         entries = Pointer(places[0], variant.real)
         for at in loop(0, count, width):
             entries.prefetch(at + _STREAM_AHEAD)  # the CPU's own prefetcher is crowded out by the kernel's

@@ -46,13 +46,13 @@ def test_all_the_terms_together(way, dtype, seed):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_an_edge_bias_and_its_gradient_in_windows_of_two_rows(backward):
-    """The other tests take the tallest short windows, whose entries are laid out in more steps."""
-    mask = attnbench.load_mask("random:m=31,n=400,density=0.4")
-    options = {"backward": True, "term_gradients": ("edge_bias",)} if backward else {}
-    edge_bias = EdgeBias(2, mask.csr()[0])
-    problem = attnbench.Problem((mask,), 1, 2, 1, 5, 19, DTYPES["fp32"], 0.3, 2, edge_bias=edge_bias, **options)
-    reference.check(ROWS, problem, rows=2)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_both_biases_and_their_gradients_where_only_some_keys_are_adjacent(backward, rows):
+    keep = np.random.default_rng(0).random((31, 400)) < np.where(np.arange(400) < 200, 0.4, 0.97)
+    mask = attnbench.Mask.from_dense(keep)
+    options = {"bias": Bias((1, 2, 31, 400), np.dtype("f4")), "edge_bias": EdgeBias(2, mask.csr()[0])}
+    options |= {"backward": True, "term_gradients": ("bias", "edge_bias")} if backward else {}
+    reference.check(ROWS, attnbench.Problem((mask,), 1, 2, 1, 5, 19, DTYPES["fp32"], 0.3, 2, **options), rows=rows)
 
 
 def test_terms_where_tiles_and_rows_share_a_mask(monkeypatch):
