@@ -2,15 +2,17 @@
 
 from array import array
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnbench.kernels.cpu.arguments import SPOILED, address_of, call_fields, fold_bits, plan_fields
 from attnbench.kernels.cpu.costs import threads_worth_waking
 from attnbench.kernels.cpu.partials import partial_size
 from attnbench.kernels.cpu.pool import run_jobs
+from attnbench.kernels.cpu.range_copies import wastes_cache
 from attnbench.kernels.cpu.schedule import Parts, Schedule, Stage, Work, assemble, job_bounds
 from attnbench.kernels.cpu.simd import CACHE_LINE
 from attnbench.kernels.cpu.terms import term_fields
@@ -49,11 +51,18 @@ class _Program(NamedTuple):
 
 def plan_forward(problem: Problem, choose: Choose, choice: Hashable) -> Plan:
     """`choice` tells this `choose` from others, among the plans that a mask keeps."""
-    variant, programs = variant_of(problem), []
+    variant = variant_of(problem)
     sizes = choice, variant, problem.d, problem.dv, problem.heads, problem.kv_heads, problem.threads
-    for group in problem.mask_groups:
-        build = partial(_program, problem, group, choose, choice)
-        programs.append(group.mask.cached_plan((sizes, tuple(group.items), *group.heads), build))
+
+    def programs_for(may_copy: bool) -> list[_Program]:
+        programs = []
+        for group in problem.mask_groups:
+            build = partial(_program, problem, group, choose, choice, may_copy)
+            programs.append(group.mask.cached_plan((sizes, may_copy, tuple(group.items), *group.heads), build))
+        return programs
+
+    programs, copying_programs = programs_for(False), cache(partial(programs_for, True))
+    key_bytes = max(problem.d * variant.stored_bytes, CACHE_LINE)
     has_terms = variant.has_biases or variant.softcap or variant.closes_rows
     partial_bytes = max(program.partial_bytes for program in programs)
     require_memory(partial_bytes, "joining the pieces of rows")
@@ -63,7 +72,7 @@ def plan_forward(problem: Problem, choose: Choose, choice: Hashable) -> Plan:
         partials = aligned_empty((partial_bytes,), np.uint8) if partial_bytes else None
         addresses, blocks = (address_of(problem.key_padding), address_of(partials)), []
         kept: list[Any] = [problem, partials]
-        for program in programs:
+        for program in copying_programs() if wastes_cache(tensors.k.strides[2], key_bytes) else programs:
             terms = 0
             if has_terms:
                 kept.append(record := array("q", term_fields(problem, tensors, program.fold)))
@@ -85,7 +94,7 @@ def plan_forward(problem: Problem, choose: Choose, choice: Hashable) -> Plan:
     return bind
 
 
-def _program(problem: Problem, group: HeadGroup, choose: Choose, choice: Hashable) -> _Program:
+def _program(problem: Problem, group: HeadGroup, choose: Choose, choice: Hashable, may_copy: bool) -> _Program:
     mask, heads, folded = group.mask, group.heads, 1
     together = problem.group if len(heads) == problem.heads else 1
     if together > 1 and problem.m < FEW_ROWS:  # as in decoding: the heads that share K and V become rows of one
@@ -108,7 +117,7 @@ def _program(problem: Problem, group: HeadGroup, choose: Choose, choice: Hashabl
         "prefetch": units * problem.n * (work.d + work.dv) * variant.stored_bytes > _CACHED_BYTES,
     }
     whose = {"items": np.array(group.items, np.int64), "heads": np.array(heads, np.int64)}
-    launches = [_compile(stage, work, whose, sizes) for stage in schedule.stages]
+    launches = [_compile(stage, work, job_bounds(stage, work, may_copy), whose, sizes) for stage in schedule.stages]
     return _Program(launches, units * sizes["partial_count"] * sizes["partial_size"], sizes["fold"], schedule.detail)
 
 
@@ -117,8 +126,9 @@ def _schedule(mask: Mask, work: Work, choose: Choose) -> Schedule:
         return assemble(mask, work, choose(mask, work))
 
 
-def _compile(stage: Stage, work: Work, whose: dict[str, Any], sizes: dict[str, int]) -> _Launch:
-    bounds = job_bounds(stage, work)
+def _compile(
+    stage: Stage, work: Work, bounds: NDArray[np.int64], whose: dict[str, Any], sizes: dict[str, int]
+) -> _Launch:
     places = np.cumsum([0, *(-(-size // CACHE_LINE) * CACHE_LINE for size in stage.buffers)])
     arrays = stage.arrays | whose | {"bounds": bounds, "buffers": places}
     parts, threads = len(bounds) - 1, threads_worth_waking(stage.costs.sum() * work.units, work.threads)

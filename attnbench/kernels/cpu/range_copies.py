@@ -6,7 +6,7 @@ kernel does in `key_copies`, so they copy a whole range. The copy lasts until a 
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from attnbench.kernels.cpu.variant import Fields, Variant
 from attnbench.kernels.cpu.vectors import prefetch_row, row_chunks
 
 _FIRST_CACHE, _SECOND_CACHE = 40 << 10, 512 << 10  # the bytes of one matrix that each can be trusted to hold
-_LEAST_USES = 2  # of each row of the range, by one job
+_LEAST_USES = 3  # of each row of the range, by one job
 _SAMPLED_LISTS = 4
 _ROWS_AHEAD = 16
 # The end of the kept bytes. The last address is negated, so that the tile kernel never takes these copies for its own.
@@ -81,14 +81,18 @@ def cacheable(variant: Variant, originals: Sequence[Matrix], lists: RowLists, sc
     return [Matrix(a.value, b.value, x.channels) for a, b, x in zip(starts, strides, originals, strict=True)]
 
 
+def wastes_cache(stride: Any, row_bytes: Any) -> Any:
+    """For numbers or `simd` values. A row takes as much of a cache as the largest power of two in its stride."""
+    return stride & -stride >= 2 * row_bytes
+
+
 def _overflows_cache(variant: Variant, stride: Value, row_bytes: Value, lists: RowLists) -> Value:
     """Whether the stride wastes the cache, and the rows within one list's reach are then too many for it."""
-    period, reach = stride & -stride, Variable(constant(I64, 0))  # a row takes the room of `period` bytes
-    is_wasteful = (period >= 2 * row_bytes) & (lists.first < lists.end)
+    is_wasteful, reach = wastes_cache(stride, row_bytes) & (lists.first < lists.end), Variable(constant(I64, 0))
     for sample in loop(0, select(is_wasteful, constant(I64, _SAMPLED_LISTS), 0)):
         lowest, end, _ = lists.extent(lists.first + (lists.end - lists.first) * sample // _SAMPLED_LISTS)
         reach.value = larger(end - lowest, reach.value)
-    return reach.value * period > (_FIRST_CACHE if variant.blocked else _SECOND_CACHE)
+    return reach.value * (stride & -stride) > (_FIRST_CACHE if variant.blocked else _SECOND_CACHE)
 
 
 def _range_of(lists: RowLists) -> tuple[Value, Value, Value]:

@@ -23,6 +23,7 @@ from attnbench.kernels.plan.windows import Windows
 from attnbench.masks.mask import Mask
 
 _JOBS_PER_THREAD = 48  # the last job to finish then wastes about 1% of the time
+_COPYING_JOBS_PER_THREAD = 8  # where a job may have to repay a copy of its keys
 _LEAST_JOB = 8_000  # cycles
 _LONGEST_JOB = 20_000_000  # cycles; Ctrl-C is seen between jobs
 _PIECES_PER_THREAD = 8  # a row or window that is more than one of these is cut
@@ -187,10 +188,12 @@ def _merge_stage(owner: NDArray[np.int32], work: Work) -> Stage:
     return Stage(merge_job, work.variant, arrays, [], costs.partial * counts.astype(np.float64))
 
 
-def job_bounds(stage: Stage, work: Work) -> NDArray[np.int64]:
+def job_bounds(stage: Stage, work: Work, may_copy: bool) -> NDArray[np.int64]:
     """Where each head's items are cut into jobs of about equal cost. Among many small heads, a head is one job."""
     costs, spent = stage.costs, np.cumsum(stage.costs)
     wanted = max(1, work.threads * _JOBS_PER_THREAD // work.units) if work.threads > 1 else 1
+    if may_copy and stage.job is rows_job:
+        wanted = min(wanted, -(-work.threads * _COPYING_JOBS_PER_THREAD // work.units))
     if stage.variant.blocked:  # as few jobs as keep their rows, in a multiple of the threads
         rounds = max(1, len(costs) * work.units // (_LEAST_BLOCKED_ROWS * work.threads))
         wanted = min(wanted, -(-rounds * work.threads // work.units))
