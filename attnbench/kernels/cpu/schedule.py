@@ -31,7 +31,8 @@ _LEAST_BLOCKED_ROWS = 96  # in a job; fewer would not use a block of keys often 
 _NEAR = 2 << 20  # bytes of all heads' K and V; below this, no key is prefetched
 _LONG_RUN = 64  # keys
 _FEW_USES = 8  # of each key; then many uses are the first, and find it in no cache
-_FAR = 10 << 20  # bytes of one head's K and V; below this, prefetching every key costs more than it saves
+_RARE_KEY = 12  # uses of the median key; if the heads together are far, first uses then stall the whole of a call
+_FAR = 10 << 20  # bytes of K and V; for a head below this, prefetching every key costs more than it saves
 
 
 Listed = tuple[NDArray[Any], NDArray[np.int64], NDArray[np.int32]]  # rows, their offsets, and keys
@@ -174,10 +175,16 @@ def _row_stage(
     if head_bytes * work.units > _NEAR and not variant.blocked:
         if not is_scattered(keys):
             arrays["offsets"], arrays["fetch"] = new_keys(np.append(firsts, offsets[-1]), keys, mask.shape[1])
-        elif head_bytes > _FAR or (len(keys) <= _FEW_USES * mask.shape[1] and not is_sequential):
+        elif head_bytes > _FAR or (not is_sequential and _misses_often(mask, len(keys), head_bytes * work.units)):
             sizes["streamed"] = len(keys)
     buffers = row_buffers(variant, work.d, work.dv)
     return Stage(rows_job, variant, arrays, buffers, costs.entry * pieces.length + costs.row, sizes)
+
+
+def _misses_often(mask: Mask, uses: int, all_heads_bytes: int) -> bool:
+    if uses <= _FEW_USES * mask.shape[1]:
+        return True
+    return all_heads_bytes > _FAR and bool(np.median(mask.key_degrees) <= _RARE_KEY)
 
 
 def _merge_stage(owner: NDArray[np.int32], work: Work) -> Stage:
