@@ -38,7 +38,7 @@ _STRIDES = ["bias_batch", "bias_head", "bias_row", "bias_key", "edge_head"]  # i
 TERMS = np.dtype([*((name, "i8") for name in [*_ADDRESSES, *_STRIDES, "heads", "m", "n", "fold"]), ("softcap", "f8")])
 _pack = struct.Struct(f"{TERMS.itemsize // 8 - 1}qd").pack
 _TANH_DEGREE = {"fp64": 11, "fp32": 6, "fp16": 5, "bf16": 4}  # its error is multiplied by the score
-_SQUEEZE = 0.25
+_SQUEEZE = 0.25  # what stands for LOG2_E, as a slope, near the ends of the type
 _CAP_RANGE = 1e-30, 1e30  # beyond these a cap changes nothing more, and its inverse would not fit a float
 
 
@@ -52,7 +52,7 @@ def term_fields(problem: Problem, tensors: Tensors, fold: int = 0) -> bytes:
     return _pack(*map(address_of, arrays), *strides, problem.heads, problem.m, problem.n, fold, softcap)
 
 
-def add_in_base_2(variant: Variant, natural: Value, score: Value | int = 0) -> Value:
+def add_in_base_2(variant: Variant, natural: Value, score: Value | float = 0) -> Value:
     """A natural exponent added to a score. Models mask with the type's lowest number, which would overflow in base 2.
 
     So under a bias the largest are squeezed. They keep their order, which is all that counts at that size.
@@ -60,8 +60,8 @@ def add_in_base_2(variant: Variant, natural: Value, score: Value | int = 0) -> V
     exact = fma(natural, LOG2_E, score)
     if not (variant.bias or variant.edge_bias):
         return exact
-    low, high = (fma(natural, _SQUEEZE, sign * _SQUEEZE * variant.lowest) for sign in (1, -1))
-    return smaller(high, larger(low, exact))
+    squeezed, offset = fma(natural, _SQUEEZE, score * (_SQUEEZE / LOG2_E)), _SQUEEZE * variant.lowest
+    return smaller(squeezed - offset, larger(squeezed + offset, exact))
 
 
 def _natural(variant: Variant, exponent: Value) -> Value:

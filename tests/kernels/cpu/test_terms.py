@@ -98,6 +98,13 @@ def test_biases_at_the_ends_of_the_type_keep_their_order_and_their_lse(way, dtyp
     np.testing.assert_allclose(tensors.lse[0, 0], highest, rtol=1e-6)
 
 
+def test_a_bias_does_not_hide_an_infinite_score():
+    q, k, v = np.ones((3, 4, 8), np.float32)
+    k[2] = np.inf
+    out = attnbench.attention(q, k, v, causal=True, bias=np.zeros((4, 4), np.float32))
+    assert np.isfinite(out).all(axis=1).tolist() == [True, True, False, False]
+
+
 @pytest.mark.parametrize("cap", [1e-60, 0.01, 30, 1e6, 1e60])
 def test_any_softcap_is_precise(cap):
     problem = replace(with_every_term(attnbench.load_mask("dense:n=40"), "fp32", 1, 1, 1), softcap=cap)
