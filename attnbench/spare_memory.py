@@ -5,6 +5,7 @@ Otherwise the system clears new pages for each call, which takes a third of a tr
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ _ROOMIEST = 1.25
 # By id, oldest first. It has no lock, since a block may come back in the middle of any line: only copying the dict and
 # popping from it are relied on.
 _spare: dict[int, NDArray[np.uint8]] = {}
+_releases: list[Callable[[], None]] = [_spare.clear]
 
 
 class _Loan:
@@ -53,5 +55,11 @@ def _block_for(size: int) -> NDArray[np.uint8]:
     return aligned_empty((size,), np.uint8)
 
 
+def release_with_spare_memory(release: Callable[[], None]) -> None:
+    """For other memory that is only kept from one call to the next."""
+    _releases.append(release)
+
+
 def release_spare_memory() -> None:
-    _spare.clear()
+    for release in _releases:
+        release()

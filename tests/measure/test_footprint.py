@@ -78,3 +78,10 @@ def test_peak_bytes(tmp_path, function, megabytes):
     (result,) = attnbench.run("dense:m=32,n=1", kernel=f"{file}:{function}", isolate=True, warmup=0, iters=1, threads=1)
     assert result["status"] == "ok", result["reason"]
     assert megabytes - 1 < result["peak_bytes"] / 1e6 < megabytes + 4  # a huge page rounds up by 2 MB
+
+
+def test_a_kernel_is_charged_for_scratch_that_an_earlier_one_left():
+    """Both widen all of K and V, which takes 4 MB, into memory that the thread pool keeps."""
+    options = {"dtype": "fp16", "d": 128, "warmup": 0, "iters": 1, "threads": 1}
+    results = attnbench.run("dense:m=256,n=4096", kernel=["auto", "numba-tile"], isolate=True, **options)
+    assert [result["peak_bytes"] > 3.5e6 for result in results] == [True, True]

@@ -8,8 +8,10 @@ Inside a PyTorch model, though, OpenMP's idle threads are spinning on the cores 
 """
 
 import atexit
+import mmap
 import os
 import threading
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from time import CLOCK_MONOTONIC
@@ -28,6 +30,7 @@ from attnbench.kernels.cpu.simd import I8, I32, I64
 from attnbench.kernels.cpu.variant import pointer
 from attnbench.kernels.jit import c_function, jit
 from attnbench.memory import aligned_empty
+from attnbench.spare_memory import release_with_spare_memory
 
 # Places on the board. The two counters have cache lines of their own.
 _LEFT, _DONE = 0, 16
@@ -37,6 +40,7 @@ _IDLE_SPINS = 1500  # about half a millisecond: bridges calls in a loop, and is 
 _SPELL_NANOSECONDS = 300_000_000  # a long call returns to Python this often, which is when signals are handled
 _PAGE = 4096
 KEPT_BYTES = (8 << 20) + 32 * _PAGE  # before each thread's scratch; see `_Pool.run`
+_KEPT_IN_SMALL_PAGES = 64 * _PAGE  # those nearest the scratch, which are used first
 
 # The address of `GOMP_parallel` in an OpenMP runtime whose threads should take the jobs. Its default team must have
 # as many threads as they ask for.
@@ -187,11 +191,18 @@ class _Scratch(NamedTuple):
     memory: Any
 
 
+_NO_SCRATCH = _Scratch(0, 0, 0, None)
+
+
 def _new_scratch(threads: int, least_size: int) -> _Scratch:
     size = (least_size // _PAGE + 1) * _PAGE
     # Pages that are never touched cost nothing. Unused lanes are computed too, and stray subnormals would be slow.
-    memory = np.zeros(threads * (KEPT_BYTES + size) + _PAGE, np.uint8)
-    return _Scratch((memory.ctypes.data + _PAGE & -_PAGE) + KEPT_BYTES, size, threads, memory)
+    memory = mmap.mmap(-1, threads * (KEPT_BYTES + size), mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # where the system has no huge pages
+        memory.madvise(mmap.MADV_NOHUGEPAGE)  # or the smallest call would take 2 MB a thread
+        for start in range(0, len(memory), KEPT_BYTES + size):
+            memory.madvise(mmap.MADV_HUGEPAGE, start, KEPT_BYTES - _KEPT_IN_SMALL_PAGES)
+    return _Scratch(np.frombuffer(memory, np.uint8).ctypes.data + KEPT_BYTES, size, threads, memory)
 
 
 class _Pool:
@@ -201,7 +212,7 @@ class _Pool:
         self.boards = aligned_empty((2, _BOARD_SIZE), np.int64)  # for the workers, and for OpenMP's threads
         self.boards[:] = 0
         self.board_addresses = [board.ctypes.data for board in self.boards]
-        self.scratch = _Scratch(0, 0, 0, None)
+        self.scratch = _NO_SCRATCH
         self.workers: list[tuple[threading.Thread, threading.Lock]] = []
         self.closed = False
 
@@ -216,12 +227,17 @@ class _Pool:
         board, member = self.board_addresses[parallel != 0], parallel and _compiled_team_member().address
         while left:
             with self.turn:
-                scratch, size, rows, _ = self.scratch
+                scratch, size, rows, _ = held = self.scratch
                 if threads > rows or scratch_size >= size:
-                    scratch, size, _, _ = self.scratch = _new_scratch(max(threads, rows), max(scratch_size, size - 1))
+                    self.scratch = held = _new_scratch(max(threads, rows), max(scratch_size, size - 1))
+                    scratch, size, _, _ = held
                 if threads > 1 and not parallel:
                     self._wake(threads - 1)
                 left = _lead(board, scratch, size, function, arguments, jobs, left, threads, parallel, member)
+
+    def release_scratch(self) -> None:
+        """It takes no lock, since compiling inside `run` may lead here. `run` holds on to the memory that it uses."""
+        self.scratch = _NO_SCRATCH
 
     def _wake(self, count: int) -> None:
         """KeyboardInterrupt may stop this at any line, so a worker is listed only once it runs."""
@@ -254,5 +270,6 @@ class _Pool:
 
 _pool = _Pool()
 atexit.register(_pool.close)
+release_with_spare_memory(_pool.release_scratch)
 os.register_at_fork(after_in_child=partial(_pool.__init__, forked=True))  # type: ignore[misc]
 run_jobs = _pool.run
