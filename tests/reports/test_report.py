@@ -169,8 +169,8 @@ def test_names_stay_text_in_the_terminal_csv_and_markdown(command, oddly_named, 
 def test_latex_has_the_best_in_bold_and_compiles(command, oddly_named, tmp_path):
     assert command("report", oddly_named, "-o", tmp_path / "tables.tex")[0] == 0
     assert r"\$\textbackslash{}frac\$ & \textbf{1.00} &" in (tmp_path / "tables.tex").read_text()
-    if not shutil.which("pdflatex"):
-        pytest.skip("no pdflatex")
+    if not shutil.which("pdflatex") or subprocess.run(["kpsewhich", "booktabs.sty"], capture_output=True).returncode:
+        pytest.skip("no pdflatex with booktabs")
     paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}\end{document}"
     done = subprocess.run(["pdflatex", "-halt-on-error", "-draftmode", paper], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stdout.decode()[-500:]
