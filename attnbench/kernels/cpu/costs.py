@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from attnbench.kernels.cpu.row_batches import BLOCK_BYTES, MOST_BLOCKS, limits_of
-from attnbench.kernels.cpu.row_steps import KEY_GROUP
+from attnbench.kernels.cpu.row_batches import MOST_BLOCKS, limits_of
+from attnbench.kernels.cpu.row_steps import BLOCK_BYTES, KEY_GROUP
 from attnbench.kernels.cpu.rows import USUAL_MULTIPLE
 from attnbench.kernels.cpu.simd import CACHE_LINE
 from attnbench.kernels.cpu.variant import Variant

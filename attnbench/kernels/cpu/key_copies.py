@@ -36,7 +36,7 @@ class KeyCopies:
     def __init__(self, variant: Variant, k: Matrix, v: Matrix, n: Value, scratch: Value) -> None:
         self.variant, self.originals = variant, (k, v)
         element = variant.real_bytes if variant.is_widened else variant.stored_bytes
-        k_row, v_row = (constant(I64, CACHE_LINE - 1) + x.channels * element & -CACHE_LINE for x in (k, v))
+        k_row, v_row = k.pitch(element), v.pitch(element)
         slots = Variable(constant(I64, _MOST_SLOTS))
         for _ in loop_while(lambda: slots.value * (k_row + v_row) > KEPT_BYTES - _HEADER_BYTES):
             slots.value >>= 1

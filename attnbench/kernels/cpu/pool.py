@@ -227,7 +227,7 @@ class _Pool:
         board, member = self.board_addresses[parallel != 0], parallel and _compiled_team_member().address
         while left:
             with self.turn:
-                scratch, size, rows, _ = held = self.scratch
+                scratch, size, rows, _ = held = self.scratch  # `held` keeps it mapped if it is released meanwhile
                 if threads > rows or scratch_size >= size:
                     self.scratch = held = _new_scratch(max(threads, rows), max(scratch_size, size - 1))
                     scratch, size, _, _ = held

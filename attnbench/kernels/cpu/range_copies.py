@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnbench.kernels.cpu.pool import KEPT_BYTES
-from attnbench.kernels.cpu.row_steps import Matrix
+from attnbench.kernels.cpu.row_steps import BLOCK_BYTES, Matrix
 from attnbench.kernels.cpu.simd import (
     CACHE_LINE,
     I8,
@@ -30,7 +30,7 @@ from attnbench.kernels.cpu.simd import (
 from attnbench.kernels.cpu.variant import Fields, Variant
 from attnbench.kernels.cpu.vectors import prefetch_row, row_chunks
 
-_FIRST_CACHE, _SECOND_CACHE = 40 << 10, 512 << 10  # the bytes of one matrix that each can be trusted to hold
+_SECOND_CACHE = 512 << 10  # the bytes of one matrix that it can be trusted to hold
 _LEAST_USES = 3  # of each row of the range, by one job
 _SAMPLED_LISTS = 4
 _ROWS_AHEAD = 16
@@ -60,7 +60,7 @@ class RowLists(NamedTuple):
 def cacheable(variant: Variant, originals: Sequence[Matrix], lists: RowLists, scratch: Value) -> list[Matrix]:
     """Writes code that gives the two matrices themselves, or copies where those repay the copying."""
     held, (one, other) = Fields(scratch - _HELD.itemsize, _HELD), originals
-    pitches = [constant(I64, CACHE_LINE - 1) + x.channels * variant.stored_bytes & -CACHE_LINE for x in originals]
+    pitches = [x.pitch(variant.stored_bytes) for x in originals]
     starts, strides = [Variable(x.start) for x in originals], [Variable(x.stride) for x in originals]
     with when(_overflows_cache(variant, one.stride, pitches[0], lists)):
         first, end, uses = _range_of(lists)
@@ -92,7 +92,7 @@ def _overflows_cache(variant: Variant, stride: Value, row_bytes: Value, lists: R
     for sample in loop(0, select(is_wasteful, constant(I64, _SAMPLED_LISTS), 0)):
         lowest, end, _ = lists.extent(lists.first + (lists.end - lists.first) * sample // _SAMPLED_LISTS)
         reach.value = larger(end - lowest, reach.value)
-    return reach.value * (stride & -stride) > (_FIRST_CACHE if variant.blocked else _SECOND_CACHE)
+    return reach.value * (stride & -stride) > (BLOCK_BYTES if variant.blocked else _SECOND_CACHE)
 
 
 def _range_of(lists: RowLists) -> tuple[Value, Value, Value]:

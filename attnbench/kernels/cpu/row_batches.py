@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnbench.kernels.cpu.range_copies import RowLists
-from attnbench.kernels.cpu.row_steps import KEY_GROUP, Matrix, Segment, Walk
+from attnbench.kernels.cpu.row_steps import BLOCK_BYTES, KEY_GROUP, Matrix, Segment, Walk
 from attnbench.kernels.cpu.simd import (
     I8,
     I16,
@@ -36,7 +36,6 @@ from attnbench.kernels.cpu.variant import Fields, Variant
 from attnbench.kernels.cpu.vectors import prefetch_row
 
 BITS_SLACK = 16  # `bits` must be readable this far past its end
-BLOCK_BYTES = 40 << 10  # of K or V
 MOST_BLOCKS = 64
 WINDOWS_AHEAD = 4
 _PLAN_AHEAD = 768  # keys

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from attnbench.kernels.cpu.simd import (
+    CACHE_LINE,
     F32,
     I16,
     I32,
@@ -26,6 +27,7 @@ from attnbench.kernels.cpu.variant import Variant
 from attnbench.kernels.cpu.vectors import Part, across, interleave, row_chunks, sum_each
 
 KEY_GROUP = 4  # keys that are scored at once
+BLOCK_BYTES = 40 << 10  # of K or V, for a blocked variant
 
 Walk = Callable[[int], Iterator[Value]]  # a compiled loop over some of a segment's keys, in steps of the given size
 
@@ -39,6 +41,10 @@ class Matrix(NamedTuple):
 
     def address(self, key: Value) -> Value:
         return self.start + key.convert("sext", I64) * self.stride
+
+    def pitch(self, element_bytes: int) -> Value:
+        """The bytes of a copy of a row, in whole cache lines."""
+        return constant(I64, CACHE_LINE - 1) + self.channels * element_bytes & -CACHE_LINE
 
 
 class Segment(NamedTuple):
